@@ -1,0 +1,60 @@
+PYTHON ?= python3
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint exports pytest notebooks wheel export outputs docs bench
+
+demo: $(INSTALLED)
+	python -m fastai_accum
+
+test: lint exports pytest notebooks wheel
+
+$(INSTALLED): settings.ini setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	touch $@
+
+lint: $(INSTALLED)
+	ruff check .
+	ruff format --check .
+	mypy
+
+# Exports afresh in a copy, so that a module left without a notebook shows too.
+exports: $(INSTALLED)
+	set -e; copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \
+	cp -r nbs fastai_accum pyproject.toml "$$copy"; \
+	(cd "$$copy"; find fastai_accum -name '*.py' ! -name '__*' -delete; nbdev-export; nbdev-clean); \
+	diff -r -x __pycache__ fastai_accum "$$copy/fastai_accum"; diff -r nbs "$$copy/nbs"
+
+pytest: $(INSTALLED)
+	pytest --quiet --numprocesses 2
+
+notebooks: $(INSTALLED)
+	OMP_NUM_THREADS=1 nbdev-test --n-workers 2
+
+# Builds the wheel from the source distribution, and runs the demo from it outside the checkout.
+wheel: $(INSTALLED)
+	set -e; out=$$(mktemp -d); trap 'rm -rf "$$out"' EXIT; \
+	python -m build --quiet --outdir "$$out" .; cd "$$out"; \
+	pip install --quiet --no-deps --target site *.whl; cd site; test -f fastai_accum/py.typed; \
+	python -m fastai_accum | tee demo.txt; grep -q 'AccumulateGradients.*  exact' demo.txt
+
+export: $(INSTALLED)
+	ruff format --quiet .
+	nbdev-clean
+	nbdev-export
+
+# Warnings of other packages would put local paths into the outputs.
+outputs: export
+	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore nbdev-test --save --n-workers 2
+	nbdev-clean
+
+# Needs Quarto on the PATH. The README's links are made to work in a checkout, where there is no site.
+docs: $(INSTALLED)
+	nbdev-docs
+	nbdev-readme
+	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)\))/](nbs\//g' README.md
+
+bench: $(INSTALLED)
+	python benchmarks/run.py $(ONLY)

@@ -1,0 +1,62 @@
+"""Timing, memory and tables for the benchmarks."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from fastai.basics import SGD, DataLoader, DataLoaders, Learner, default_device, noop
+from fastai.callback.progress import ProgressCallback
+from torch import Tensor, nn
+
+from fastai_accum.meter import measure_memory
+
+DEVICE = default_device()
+
+
+def loader(data: Sequence[Tensor], bs: int, **options: Any) -> Any:
+    return DataLoader(list(zip(*data, strict=True)), bs=bs, device=DEVICE, **options)
+
+
+def quiet_learner(
+    model: nn.Module, dl: Any, loss: Any, cbs: Iterable[Any] = (), valid: Any = (), **options: Any
+) -> Any:
+    dls = DataLoaders(dl, list(valid) if isinstance(valid, tuple) else valid)
+    dls._device = DEVICE
+    learn = Learner(dls, model.to(DEVICE), loss, cbs=list(cbs), **{"opt_func": SGD, "lr": 1e-3, **options})
+    learn.logger = noop
+    return learn.remove_cb(ProgressCallback)
+
+
+def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    "Seconds for each run, taken in turns after one warm-up round so that drift hits all alike."
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    for turn in range(rounds + 1):
+        for name in list(runs)[:: -1 if turn % 2 else 1]:
+            start = time.perf_counter()
+            runs[name]()
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def ratio(times: Sequence[float], baseline: Sequence[float]) -> str:
+    "The median of the round-by-round ratios, with their range."
+    ratios = [ours / theirs for ours, theirs in zip(times, baseline, strict=True)]
+    return f"{statistics.median(ratios):.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
+
+
+def peak_bytes(run: Callable[[], Any]) -> int:
+    with measure_memory(DEVICE) as usage:
+        run()
+    return usage.peak
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.2f} MB" if size < 1e7 else f"{size / 1e6:.0f} MB"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])

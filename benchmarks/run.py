@@ -1,0 +1,64 @@
+"""Runs the named benchmarks, or all, and rewrites their sections of the page of figures."""
+
+import argparse
+import importlib
+import platform
+import re
+import warnings
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from common import DEVICE
+
+PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
+BENCHMARKS = ["accumulation"]
+INTRODUCTION = """---
+title: Benchmarks
+description: Every current figure, with its method
+---
+
+`make bench` writes this page, and `make bench ONLY=name` one section of it. Timed runs take turns in one process; a
+ratio is the median over the rounds, with the range in brackets. Memory is the peak of the tensors made during a run, so
+it leaves out the weights and the dataset. On a CPU it also leaves out the scratch space inside a kernel.
+"""
+
+
+def hardware() -> str:
+    device = (
+        torch.cuda.get_device_name()
+        if DEVICE.type == "cuda"
+        else f"{torch.get_num_threads()} {platform.machine()} CPU cores"
+    )
+    return f"{device}, torch {version('torch')}, fastai {version('fastai')}"
+
+
+def section(name: str) -> str:
+    module = importlib.import_module(name)
+    title, _, method = (module.__doc__ or "").partition("\n\n")
+    torch.manual_seed(0)
+    parts = [f"## {title}", method.strip(), *module.run(), f"Measured by `benchmarks/{name}.py` on {hardware()}."]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    warnings.simplefilter("ignore")  # some rows are inexact on purpose
+    for name in names:
+        text = section(name)
+        print(text, flush=True)
+        old = re.split(r"\n(?=## )", PAGE.read_text(encoding="utf-8"))[1:] if PAGE.exists() else []
+        sections = {
+            key: part for part in [*old, text] for key in re.findall(r"Measured by `benchmarks/(\w+)\.py`", part)
+        }
+        PAGE.write_text(
+            "\n".join([INTRODUCTION, *(sections[key] for key in BENCHMARKS if key in sections)]), encoding="utf-8"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+import matplotlib
+import pytest
+import torch
+from fastai.learner import AvgSmoothLoss
+from fastcore.basics import defaults
+from hypothesis import HealthCheck, settings
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
+defaults.use_cuda = False
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def _accumulate_in_any_precision(self, learn):
+    self.count += 1
+    loss = learn.loss.detach().mean().cpu()
+    self.val = torch.lerp(loss, self.val.to(loss.dtype), self.beta)
+
+
+# fastai's smoothed loss raises on float64.
+AvgSmoothLoss.accumulate = _accumulate_in_any_precision
+
+
+@pytest.fixture(autouse=True)
+def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)

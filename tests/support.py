@@ -1,0 +1,125 @@
+"""Small float64 learners, and the comparison with plain fastai on real large batches."""
+
+import copy
+from functools import partial
+
+import torch
+from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, noop
+from fastai.callback.progress import ProgressCallback
+from torch import nn
+
+from fastai_accum import AccumulateGradients
+
+EXACT = 1e-9
+EXACT_FLOAT32 = 1e-5
+OPTIMIZERS = {"sgd": partial(SGD, mom=0.9), "adam": Adam}
+
+
+def randn(*shape):
+    return torch.randn(*shape, dtype=torch.float64)
+
+
+def mlp(outputs=3, inputs=5):
+    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Linear(8, outputs)).double()
+
+
+def classes(n=37):
+    return randn(n, 5), torch.randint(3, (n,))
+
+
+def padded_tokens(n=37, length=6, ignore=-100, shortest=0):
+    "Inputs of shape (n, length, 5), and targets 0 to 2 padded with `ignore`."
+    kept = torch.arange(length) < torch.randint(shortest, length + 1, (n, 1))
+    kept[::4, 0] = True  # no window of the reference is 0/0
+    return randn(n, length, 5), torch.randint(3, (n, length)).where(kept, ignore)
+
+
+class ClassesFirst(nn.Module):
+    "A per-token model with outputs of shape (n, classes, length), as torch's losses want."
+
+    def __init__(self):
+        super().__init__()
+        self.body = mlp()
+
+    def forward(self, x):
+        return self.body(x).movedim(-1, 1)
+
+
+def loader(data, bs):
+    "Batches of `bs`, or of the sizes that it lists."
+    if isinstance(bs, int):
+        return DataLoader(list(zip(*data, strict=True)), bs=bs)
+    return list(zip(*(tensor.split(bs) for tensor in data), strict=True))
+
+
+def learner(model, data, bs, loss, cbs=(), opt=OPTIMIZERS["sgd"], n_inp=None, progress=False, **kwargs):
+    "A quiet learner on copies of `model` and `loss`. `data` is a tuple of tensors, or a loader."
+    dls = DataLoaders(*(loader(data, bs) if isinstance(data, tuple) else data for _ in range(2)))
+    dls._device = torch.device("cpu")
+    if n_inp:
+        dls.n_inp = n_inp
+    learn = Learner(dls, copy.deepcopy(model), copy.deepcopy(loss), opt, cbs=list(cbs), **{"lr": 0.05, **kwargs})
+    if not progress:
+        learn.remove_cb(ProgressCallback)
+    learn.logger = noop
+    return learn
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def error(learn, reference, start):
+    moved = weights(reference.model) - weights(start)
+    assert moved.norm() > 0
+    return float((weights(learn.model) - weights(reference.model)).norm() / moved.norm())
+
+
+def fit_two_epochs(learn):
+    learn.fit(2)
+
+
+def trained_pair(model, data, loss, cbs=None, bs=4, window=16, shared=list, fit=fit_two_epochs, **kwargs):
+    "Ours and the reference after the same training. `shared` makes the callbacks that both have."
+    reference_loss = kwargs.pop("reference_loss", loss)
+    ours = learner(model, data, bs, loss, [*(cbs or [AccumulateGradients(window)]), *shared()], **kwargs)
+    reference = learner(model, data, window, reference_loss, shared(), **kwargs)
+    for learn in ours, reference:
+        torch.manual_seed(1)
+        fit(learn)
+    return ours, reference
+
+
+def accumulation_error(model, *args, **kwargs):
+    return error(*trained_pair(model, *args, **kwargs), model)
+
+
+def recorded_losses(learn):
+    return torch.stack(learn.recorder.losses)
+
+
+class Watch(Callback):
+    "Notes `read(learn)` at each `event` of training."
+
+    order = 100
+
+    def __init__(self, event, read=lambda learn: None):
+        self.seen, self.read = [], read
+        setattr(self, event, self.note)
+
+    def note(self):
+        if self.learn.training:
+            self.seen.append(self.read(self.learn))
+
+
+class RaiseAt(Callback):
+    "Raises `exception` the `count`th time that `event` fires."
+
+    def __init__(self, event, count, exception):
+        self.left, self.exception = count, exception
+        setattr(self, event, self.tick)
+
+    def tick(self):
+        self.left -= 1
+        if self.left == 0:
+            raise self.exception("stop")

@@ -1,0 +1,258 @@
+"""The rest of fastai sees updates, and nothing outlives a fit."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.vision.all import (
+    Adam,
+    Callback,
+    CancelBackwardException,
+    CancelBatchException,
+    CancelEpochException,
+    CancelFitException,
+    CancelStepException,
+    CancelTrainException,
+    CrossEntropyLossFlat,
+    CutMix,
+    Datasets,
+    EarlyStoppingCallback,
+    FetchPredsCallback,
+    GradientClip,
+    Learner,
+    MixUp,
+    OptimWrapper,
+    SaveModelCallback,
+    ShortEpochCallback,
+    TerminateOnNaNCallback,
+    accuracy,
+    params,
+)
+from loss_cases import WEIGHT
+from support import (
+    EXACT,
+    EXACT_FLOAT32,
+    RaiseAt,
+    Watch,
+    accumulation_error,
+    classes,
+    error,
+    learner,
+    mlp,
+    recorded_losses,
+    trained_pair,
+    weights,
+)
+from torch import nn
+
+from fastai_accum import AccumulateGradients, AccumulationWarning, TokenNormalize
+
+LOSS = nn.CrossEntropyLoss(weight=WEIGHT)
+FITS = {
+    "one_cycle": lambda learn: learn.fit_one_cycle(3, 0.1),
+    "flat_cos": lambda learn: learn.fit_flat_cos(3, 0.1, wd=0.1),
+    "sgdr": lambda learn: learn.fit_sgdr(2, 1, 0.1),
+    "fine_tune": lambda learn: learn.fine_tune(2, 0.1),
+    "discriminative": lambda learn: learn.fit_one_cycle(2, slice(0.01, 0.1)),
+    "start_epoch": lambda learn: learn.fit_one_cycle(3, 0.1, start_epoch=1),
+    "short_epoch": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=ShortEpochCallback(0.3)),
+    "clipped": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=GradientClip(0.1)),
+    "fetching": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=FetchPredsCallback()),
+}
+
+
+@pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)], ids=["fastai", "torch"])
+@pytest.mark.parametrize("fit", FITS)
+def test_schedules_and_records(fit, opt):
+    model = mlp()
+    ours, reference = trained_pair(
+        model, classes(), LOSS, fit=FITS[fit], opt=opt, splitter=lambda m: [params(m[0]), params(m[2])]
+    )
+    assert error(ours, reference, model) < EXACT
+    for name in "lrs", "iters", "hps":
+        assert getattr(ours.recorder, name) == getattr(reference.recorder, name)
+    assert (ours.train_iter, ours.pct_train) == (reference.train_iter, reference.pct_train)
+    torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
+
+
+def test_plots_have_a_point_per_update_and_the_bar_moves_per_batch():
+    bar = Watch("after_batch", lambda learn: learn.progress.pbar.last_v)
+    learn = learner(mlp(), classes(), 4, LOSS, [AccumulateGradients(16), bar], progress=True)
+    learn.fit_one_cycle(2)
+    assert len(learn.recorder.plot_loss(skip_start=0).lines[0].get_xdata()) == 6
+    learn.recorder.plot_sched()
+    assert len(learn.recorder.hps["lr"]) == 6
+    assert bar.seen[:5] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("stop_div", [False, True])
+def test_lr_find_counts_updates(stop_div):
+    model, advice = mlp(), []
+    fit = lambda learn: advice.append(learn.lr_find(num_it=60, end_lr=1000, stop_div=stop_div, show_plot=False))  # noqa: E731
+    ours, reference = trained_pair(model, classes(), LOSS, bs=2, fit=fit)
+    assert ours.recorder.lrs == reference.recorder.lrs
+    assert (len(ours.recorder.lrs) == 60) != stop_div
+    assert advice[0] == advice[1]
+    assert torch.equal(weights(ours.model), weights(model))
+
+
+def test_training_metrics_see_every_batch():
+    def fit(learn):
+        learn.recorder.train_metrics = True
+        learn.fit(2)
+
+    ours, reference = trained_pair(mlp(), classes(), F.cross_entropy, fit=fit, metrics=accuracy)
+    assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]))
+
+
+def test_trackers():
+    model, shared = mlp(), lambda: [SaveModelCallback(), EarlyStoppingCallback(min_delta=0.02)]
+    ours, reference = trained_pair(model, classes(), F.cross_entropy, shared=shared, fit=lambda learn: learn.fit(30))
+    assert len(ours.recorder.values) == len(reference.recorder.values) < 30
+    assert error(ours, reference, model) < EXACT
+
+
+def test_terminate_on_nan_stops_before_the_weights_are_spoilt():
+    model, (x, y) = mlp(), classes()
+    x[21] = torch.nan
+    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), TerminateOnNaNCallback()])
+    reference = learner(model, (x[:16], y[:16]), 16, LOSS)
+    ours.fit(3)
+    reference.fit(1)
+    assert error(ours, reference, model) < EXACT
+    assert not any(parameter.grad.any() for parameter in ours.model.parameters())
+
+
+@pytest.mark.parametrize("mix", [MixUp, CutMix])
+def test_mixing_gives_the_update_of_the_mixed_samples_as_one_batch(mix):
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(24, 1, 4, 4), torch.randint(3, (24,)))
+    mixer = mix()
+    tape = Watch("before_batch", lambda learn: (learn.x.clone(), learn.y, mixer.yb1[0], mixer.lam.expand(8)))
+    ours = learner(model, data, 8, CrossEntropyLossFlat(weight=WEIGHT.float()), [AccumulateGradients(24), mixer, tape])
+    ours.fit(1)
+
+    def mixed_loss(pred, y, other, lam):
+        losses = [F.cross_entropy(pred, target, weight=WEIGHT.float(), reduction="none") for target in (other, y)]
+        return torch.lerp(*losses, lam).mean()
+
+    reference = learner(model, tuple(map(torch.cat, zip(*tape.seen, strict=True))), 24, mixed_loss, n_inp=1)
+    reference.fit(1)
+    assert error(ours, reference, model) < EXACT_FLOAT32
+    with pytest.warns(AccumulationWarning, match="only 2 samples"):
+        learner(model, data, 2, CrossEntropyLossFlat(), [AccumulateGradients(24), mix()]).fit(1)
+
+
+@pytest.mark.parametrize("loss", [LOSS, F.cross_entropy, lambda pred, y, **kwargs: F.cross_entropy(pred, y, **kwargs)])
+def test_get_preds(loss):
+    ours, reference = trained_pair(mlp(), classes(), loss, [AccumulateGradients(16), TokenNormalize()])
+    torch.testing.assert_close(ours.get_preds(with_loss=True), reference.get_preds(with_loss=True))
+
+
+def test_export_opens_in_a_new_process():
+    x, y = torch.randn(32, 5), torch.randint(3, (32,))
+    dls = Datasets(list(range(32)), [[x.__getitem__], [y.__getitem__]], splits=[range(24), range(24, 32)]).dataloaders(
+        4, num_workers=0
+    )
+    learn = Learner(dls, mlp().float(), CrossEntropyLossFlat(), cbs=[AccumulateGradients(8), TokenNormalize()])
+    learn.fit(1)
+    learn.export()
+    learn.fit(1, lr=0, wd=0)
+    torch.save((x, y, learn.model(x)), "expected.pt")
+    script = """
+import torch
+from fastai.basics import DataLoaders, load_learner
+learn, (x, y, expected) = load_learner("export.pkl"), torch.load("expected.pt")
+batches = list(zip(x.split(4), y.split(4)))
+torch.testing.assert_close(learn.get_preds(dl=batches)[0], expected.softmax(1))
+learn.dls = DataLoaders(batches, batches)
+learn.fit(1)
+assert len(learn.recorder.losses) == 4
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+EVENTS = [
+    "before_batch",
+    "after_pred",
+    "after_loss",
+    "before_backward",
+    "after_backward",
+    "before_step",
+    "after_step",
+    "after_batch",
+]
+
+
+@pytest.mark.parametrize("exception", [RuntimeError, KeyboardInterrupt, CancelFitException])
+@pytest.mark.parametrize("event", [*EVENTS, "before_fit", "before_train", "before_validate", "after_epoch"])
+def test_the_fit_after_an_interrupted_one_is_a_fresh_learners(event, exception):
+    data = classes()
+    learn = learner(mlp(), data, 4, LOSS, [AccumulateGradients(16), TokenNormalize()])
+    attached = learn._with_events
+    try:
+        learn.fit(2, cbs=RaiseAt(event, 2 if event in EVENTS else 1, exception))
+    except (RuntimeError, KeyboardInterrupt):
+        assert exception is not CancelFitException
+    assert not any(parameter.grad is not None and parameter.grad.any() for parameter in learn.model.parameters())
+    assert "accumulate" not in vars(learn.recorder.loss)
+    assert learn._with_events is attached and attached.loop is None
+    fresh = learner(learn.model, data, 16, LOSS)
+    start = learner(learn.model, data, 16, LOSS).model
+    learn.fit(1, reset_opt=True)
+    fresh.fit(1)
+    assert error(learn, fresh, start) < EXACT
+
+
+class CancelRows(Callback):
+    "Raises `exception` at `event` of the batch that holds the marked row."
+
+    run_valid = False
+
+    def __init__(self, event, exception):
+        self.exception = exception
+        setattr(self, event, self.cancel)
+
+    def cancel(self):
+        if (self.learn.x == 7).any():
+            raise self.exception
+
+
+@pytest.mark.parametrize(
+    "event, exception, row, windows",
+    [
+        ("before_batch", CancelBatchException, 20, [(0, 16), [*range(16, 20), *range(24, 32)], (32, 37)]),
+        ("after_pred", CancelBatchException, 28, [(0, 16), (16, 28), (32, 37)]),
+        ("after_loss", CancelBatchException, 36, [(0, 16), (16, 32), (32, 36)]),
+        ("before_backward", CancelBackwardException, 28, [(0, 16), (16, 28), (32, 37)]),
+        ("before_step", CancelStepException, 28, [(0, 16), (32, 37)]),
+        ("before_step", CancelBatchException, 28, [(0, 16), (32, 37)]),
+        ("after_batch", CancelTrainException, 20, [(0, 16)]),
+        ("after_loss", CancelEpochException, 24, [(0, 16)]),
+    ],
+)
+def test_what_is_cancelled_leaks_nowhere(event, exception, row, windows):
+    model, (x, y) = mlp(), classes()
+    x[row, 0] = 7
+    rows = [list(range(*window)) if isinstance(window, tuple) else window for window in windows]
+    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), CancelRows(event, exception)])
+    reference = learner(model, [(x[window], y[window]) for window in rows], None, LOSS)
+    for learn in ours, reference:
+        learn.fit(2)
+    assert error(ours, reference, model) < EXACT
+
+
+def test_passed_to_fit_it_leaves_nothing_behind():
+    model, data = mlp(), classes()
+    ours, plain = learner(model, data, 4, LOSS), learner(model, data, 4, LOSS)
+    ours.fit(1, cbs=[TokenNormalize(), AccumulateGradients(16)])
+    plain.fit(1)
+    assert vars(ours).keys() == vars(plain).keys()
+
+
+def test_stock_accumulation_fails_this_comparison():
+    from fastai.callback.training import GradientAccumulation
+
+    assert accumulation_error(mlp(), classes(), LOSS, [GradientAccumulation(16)]) > 0.1
