@@ -60,3 +60,15 @@ def megabytes(size: float) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def accuracy(model: nn.Module, data: Sequence[Tensor]) -> float:
+    with torch.no_grad():
+        guesses = torch.cat([model.eval()(x.to(DEVICE)).argmax(1).cpu() for x in data[0].split(250)])
+    return 100 * float((guesses == data[1]).float().mean())
+
+
+def over_seeds(measure: Callable[[int], float], seeds: int = 3) -> str:
+    "Mean ± standard deviation."
+    values = [measure(seed) for seed in range(seeds)]
+    return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"

@@ -1,7 +1,14 @@
 """Models and data that several benchmarks share."""
 
+import gzip
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
 
 
 def mlp() -> nn.Module:
@@ -15,3 +22,34 @@ def small_cnn() -> nn.Module:
 
 def noise_images(count: int, shape: tuple[int, ...] = (1, 28, 28)) -> tuple[Tensor, Tensor]:
     return torch.randn(count, *shape), torch.randint(10, (count,))
+
+
+def small_resnet(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Module:
+    "Three residual blocks, with nine normalisation layers."
+
+    def block(inputs: int, outputs: int, stride: int) -> nn.Module:
+        shortcut = (
+            nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), norm(outputs)) if stride > 1 else None
+        )
+        return BasicBlock(inputs, outputs, stride, shortcut, norm_layer=norm)
+
+    stem = [nn.Conv2d(1, 16, 3, 2, 1, bias=False), norm(16), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+    return nn.Sequential(*stem, block(16, 16, 1), block(16, 32, 2), block(32, 64, 2), *head)
+
+
+@cache
+def fashion_mnist(part: str) -> tuple[Tensor, Tensor]:
+    "Zalando Research's Fashion-MNIST, `train` or `t10k`, from Debian's package dataset-fashion-mnist."
+    folder = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+    def read(name: str, header: int) -> Tensor:
+        return torch.frombuffer(
+            bytearray(gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())[header:]), dtype=torch.uint8
+        )
+
+    return (read("images-idx3", 16).view(-1, 1, 28, 28) / 255 - 0.286) / 0.353, read("labels-idx1", 8).long()
+
+
+def in_colour(images: Tensor, side: int) -> Tensor:
+    return nn.functional.interpolate(images, side, mode="bilinear").expand(-1, 3, -1, -1)

@@ -7,8 +7,20 @@ from importlib.metadata import version
 
 from . import check as check  # adds Learner.check_accumulation
 from .accumulate import AccumulateGradients
+from .accumulate_batchnorm import AccumulateBatchNorm
+from .batchnorm import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
 from .problems import AccumulationWarning
 from .tokens import TokenNormalize
 
 __version__ = version("fastai_accum")
-__all__ = ["AccumulateGradients", "AccumulationWarning", "TokenNormalize"]
+__all__ = [
+    "AccumBatchNorm1d",
+    "AccumBatchNorm2d",
+    "AccumBatchNorm3d",
+    "AccumulateBatchNorm",
+    "AccumulateGradients",
+    "AccumulationWarning",
+    "TokenNormalize",
+    "convert_batchnorm",
+    "revert_batchnorm",
+]

@@ -120,7 +120,13 @@ class AccumulateGradients(WindowCallback):
     def _configure(self, loop: Loop) -> None:
         filling = _Gathering(self._unit, self._size)
         loop.fill_with(filling)
-        loop.window.capacity, loop.window.counts_tokens = filling.capacity, self._unit == "n_tokens"
+        learn = loop.learn
+
+        def capacity(samples: int, tokens: int) -> float:
+            return min(filling.capacity(_batch_size(learn.dl) or samples, tokens), int(learn.n_iter))
+
+        loop.window.capacity = capacity
+        loop.window.counts_tokens = self._unit == "n_tokens"
         loop.objective.rescale = self._rescale
 
     def _for_reference(self, batches: int) -> Callback | None:

@@ -39,8 +39,7 @@ class StageRunner:
         outer, loss_func = loop, learn.loss_func
         if loop is None or stage == "fit":
             loop = self._new_loop(stage)
-        if stage != "fit":
-            work = partial(loop.train if stage == "train" else loop.validate, work)
+        work = partial({"fit": loop.fit, "train": loop.train, "validate": loop.validate}[stage], work)
         try:
             self.loop = loop
             type(learn)._with_events(learn, work, stage, cancel, final)
@@ -52,11 +51,11 @@ class StageRunner:
             self.loop = outer
 
     def _new_loop(self, stage: str) -> Loop:
-        loop = Loop(self.learn, self.warnings)
+        loop = Loop(self.learn, self.warnings, is_fit=stage == "fit")
         for callback in self.learn.cbs:
             if isinstance(callback, WindowCallback) and callback.run:
                 callback._configure(loop)
-        if stage == "fit":
+        if loop.is_fit:
             loop.prepare_fit()
         return loop
 

@@ -164,6 +164,8 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
         causes = [message for topic, message in window.warnings.given.items() if topic != "rounding"]
         if stock:
             causes += _stock_causes(self, stock[0], others, window.batches)
+    if window.has_sliding_statistics:
+        causes.append("AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them.")
     if window.is_random:
         causes.append("The model or the loss draws random numbers other than dropout masks, and a split draws others.")
     if window.carries_state:

@@ -17,12 +17,11 @@ from fastai.callback.core import CancelBatchException, CancelStepException, Trai
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import AvgLoss, Recorder
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .batches import count_samples
 from .events import CLOCKS, swapped
 from .losses import loss_setting
-from .problems import Warnings, plural
+from .problems import Warnings
 from .terms import Count
 from .window import Piece, Window
 
@@ -40,10 +39,6 @@ class Filling:
     def is_full(self, batches: int, samples: int, tokens: int) -> bool:
         return True
 
-    def micro_batch_size(self, samples: int) -> int:
-        "The size of the micro-batches that a batch of `samples` makes."
-        return samples
-
     def train(self, window: Window, batch: Piece) -> None:
         window.add(batch)
 
@@ -51,8 +46,8 @@ class Filling:
 class Loop:
     "Takes the place of `Learner`'s work on a batch, for one fit or one validation."
 
-    def __init__(self, learn: Any, warnings: Warnings) -> None:
-        self.learn, self.warnings = learn, warnings
+    def __init__(self, learn: Any, warnings: Warnings, is_fit: bool) -> None:
+        self.learn, self.warnings, self.is_fit = learn, warnings, is_fit
         self.window = Window(learn, warnings)
         self.objective, self.events = self.window.objective, self.window.events
         self.filling = self._default_filling = Filling()
@@ -105,6 +100,10 @@ class Loop:
 
     def _weigh_batch(self, support: Count, samples: int) -> None:
         self._batch_weight = support if self.objective.per_token else samples * (support != 0)
+
+    def fit(self, all_epochs: Callable[[], None]) -> None:
+        with self.window.batchnorm.attached(self.learn.model):
+            all_epochs()
 
     def validate(self, all_batches: Callable[[], None]) -> None:
         with self._weighing_losses():
@@ -168,8 +167,6 @@ class Loop:
         try:
             self.events.fire("before_batch", clocks=not self._scheduled)
             self._scheduled = True
-            if self._updates == 0 and self._batches == 1:
-                self._warn_of_batchnorm(samples)
             self.filling.train(window, Piece(learn.xb, learn.yb, count_samples(learn.xb, learn.yb)))
             self._weigh_batch(window.last_support, samples)
             ran = True
@@ -247,16 +244,4 @@ class Loop:
                 "schedule",
                 "The loader does not tell its batch sizes ahead, so the schedule follows the batches seen and may "
                 "differ slightly from the large batch's. A window given as n_batches has an exact schedule.",
-            )
-
-    def _warn_of_batchnorm(self, samples: int) -> None:
-        size = self.filling.micro_batch_size(samples)
-        if size == samples and (self.filling.is_full(1, samples, 0) or self.learn.n_iter == 1):
-            return
-        layers = [layer for layer in self.learn.model.modules() if isinstance(layer, _BatchNorm)]
-        if count := sum(layer.training or layer.running_mean is None for layer in layers):
-            self.warnings.once(
-                "batchnorm",
-                f"{plural(count, 'BatchNorm layer')} {'see' if count > 1 else 'sees'} {plural(size, 'sample')} at a "
-                "time, not the whole window: add AccumulateBatchNorm().",
             )

@@ -72,8 +72,13 @@ def _per_token(term: Term, counted: Tensor) -> Term:
 class Objective:
     "The learner's model and loss function, run so that the loss's terms are known."
 
-    def __init__(self, learn: Any, warnings: Warnings) -> None:
-        self.learn, self.warnings = learn, warnings
+    def __init__(
+        self,
+        learn: Any,
+        warnings: Warnings,
+        on_restart: Callable[[], None],  # called when the first forward pass is thrown away
+    ) -> None:
+        self.learn, self.warnings, self._on_restart = learn, warnings, on_restart
         self.rescale: Rescale = "auto"
         self.per_token = False
         self.ignore_index: int | None = None
@@ -129,7 +134,12 @@ class Objective:
 
     def _first_prediction(self, trace: LossTrace, xb: Sequence[Any]) -> Any:
         "Tracing slows a model down, so find out by an ordinary pass whether it is needed."
-        states = RandomState(self.device), ModuleState(self.learn.model)
+        undo = [
+            RandomState(self.device).restore,
+            ModuleState(self.learn.model).restore,
+            self._on_restart,
+            trace.forget_model,
+        ]
         inputs = map_tensors(torch.clone, xb)
         versions = {tensor: tensor._version for tensor in tensors_in(inputs) if not tensor.is_inference()}
         pred = self.learn.model(*inputs)
@@ -140,17 +150,16 @@ class Objective:
             return pred
         plain = torch.stack([scalar.detach().float() for scalar in _scalars_in(pred)])
         del pred
-        for state in states:
-            state.restore()
-        trace.forget_model()
+        for step in undo:
+            step()
         pred = self.predict(trace, xb)
         traced = torch.stack([scalar.detach().float() for scalar in _scalars_in(pred)])
         if torch.isclose(plain, traced, rtol=1e-2).logical_or(plain.isnan()).all():
             return pred
         self._model_has_loss, self.doubt = False, "The model's own loss changes when it is traced."
         del pred
-        for state in states:
-            state.restore()
+        for step in undo:
+            step()
         return self.predict(trace, xb)
 
     def new_trace(self) -> LossTrace:

@@ -105,7 +105,7 @@ class Rehearsal:
         self.warnings = Warnings(quiet=True)
         self.kinds: set[Kind] = set()  # of the loss's terms, if one of our callbacks read them
         self.samples_at_once = 0
-        self.is_random = self.carries_state = False
+        self.is_random = self.carries_state = self.has_sliding_statistics = False
         with _borrowed(learn, dl) as parameters:
             # A new loader has a shuffle of its own, and leaves the user's next epoch as it would have been.
             dl = dl.new() if isinstance(dl, DataLoader) else dl
@@ -159,7 +159,9 @@ class Rehearsal:
             ]
             self.loss_dtype = twin.loss.dtype
             if isinstance(runner := twin._with_events, StageRunner) and runner.loop:
-                self.kinds = runner.loop.window.kinds
+                window = runner.loop.window
+                self.kinds = window.kinds
+                self.has_sliding_statistics = bool(window.batchnorm.layers) and not window.batchnorm.exact
             raise CancelFitException
 
         twin.all_batches, twin._step, twin._do_epoch_validate = tape_batches, capture_gradient, lambda: None

@@ -20,8 +20,9 @@ from .losses import loss_modules
 from .objective import Objective
 from .problems import Warnings
 from .replay import AttributeChanges, ModuleState, RandomState, autocast_dtype, resume_autocast
-from .terms import Count, GradientWeights, Key, Kind, Term, WindowLoss
+from .terms import Count, GradientWeights, Key, Kind, Term, WindowLoss, nonzero
 from .trace import LossTrace
+from .window_batchnorm import WindowBatchNorm
 
 # %% ../nbs/internals/14_window.ipynb #d1012580
 @dataclass
@@ -57,7 +58,8 @@ class Window:
 
     def __init__(self, learn: Any, warnings: Warnings) -> None:
         self.learn, self.warnings = learn, warnings
-        self.objective = Objective(learn, warnings)
+        self.batchnorm = WindowBatchNorm(warnings)
+        self.objective = Objective(learn, warnings, on_restart=self.batchnorm.clear)
         self.events = Events(learn)
         self.splits = False  # whether a window can hold more than one micro-batch
         self.counts_tokens = False
@@ -71,16 +73,20 @@ class Window:
         self._count_first = False
         self._autocast: torch.dtype | None = None
 
+    @property
+    def _may_replay(self) -> bool:
+        return self._several_denominators or self.batchnorm.needs_replay
+
     def open(self) -> None:
         learn = self.learn
         optimized = (parameter for group in learn.opt.param_lists for parameter in group)
-        self.parameters: list[Tensor] = list({*optimized, *learn.model.parameters()})
+        self.parameters: list[Tensor] = list(dict.fromkeys([*learn.model.parameters(), *optimized]))
         self.device = self.objective.device
         self._without_gradient = [parameter for parameter in self.parameters if parameter.grad is None]
         self._start: ModuleState | None = None
         self._kept: list[Piece] | None = None
         may_gain_terms = self.events.handlers("after_loss") or self.events.handlers("before_backward")
-        if self.splits and (self._several_denominators or self.objective.first_window or may_gain_terms):
+        if self.splits and (self._may_replay or self.objective.first_window or may_gain_terms):
             self._start, self._kept = ModuleState(learn.model, *loss_modules(learn.loss_func)), []
             self._set_by_callbacks = AttributeChanges(learn.model)
         self._goes_backward = not self._count_first
@@ -99,13 +105,17 @@ class Window:
         if kept is not None:
             piece.random_state = RandomState(self.device)
             piece.attributes = self._callback_attributes() + self._set_by_callbacks.since_mark() + piece.attributes
-        self._run(piece, self.events.fire if kept is None else self.events.fire_and_find_shapers, first_time=True)
+        if self.micro_batches == 0:
+            tokens = int(self.objective.counted(LossTrace(), piece.yb).sum()) if self.counts_tokens else 0
+            self.batchnorm.begin_window(self.capacity(piece.samples, tokens), piece.samples)
+        with self.batchnorm.micro_batch(self.micro_batches):
+            self._run(piece, self.events.fire if kept is None else self.events.fire_and_find_shapers, first_time=True)
         self.micro_batches += 1
         if self.splits:
             self.objective.probe(piece.xb, self.learn.pred, self.learn.yb, piece.samples)
             self.objective.warn_of_doubt()
         self._several_denominators |= len(self.weights.totals) > 1
-        if kept is not None and self._several_denominators:
+        if kept is not None and self._may_replay:
             kept.append(piece)
             self._set_by_callbacks.mark()
         else:
@@ -150,6 +160,8 @@ class Window:
         self._warn_of_own_backward(trace)
         terms = [term for term in trace.terms(learn.loss_grad) if term.value.requires_grad or _is_learned(term.scale)]
         self._warn_of_unread_terms(terms, own)
+        if self.batchnorm.layers:
+            self.batchnorm.position.loss_scale = _loss_scale(terms, own)
         weighted = self.weights.weigh(terms, piece.samples, self.capacity(piece.samples, tokens))
         if weighted is not None and self._goes_backward:
             learn.loss_grad = weighted
@@ -202,11 +214,17 @@ class Window:
                 "Compute every term for every batch, with a mask in place of an `if`.",
             )
         factor, fits_every_term = self.weights.correction(totals)
-        if is_full and self.splits:
-            self._forecast, self._count_first = totals, not fits_every_term and self._kept is not None
+        count_first = not fits_every_term and self._kept is not None
         if self._kept is not None and not (fits_every_term and self._goes_backward):
             self._replay(totals)
             factor, fits_every_term = self.weights.correction(self.weights.read_totals())
+        while self._kept is not None and self.batchnorm.wants_another_pass(self._autocast or self.parameters[0].dtype):
+            self._replay(totals)
+            factor, fits_every_term = self.weights.correction(self.weights.read_totals())
+        if not self.batchnorm.finish(factor):
+            return False
+        if is_full and self.splits:
+            self._forecast, self._count_first = totals, count_first
         if not fits_every_term:
             self.warnings.once(
                 "late term",
@@ -223,12 +241,14 @@ class Window:
         self._drop_gradients()
         self._start.restore()
         self._begin_pass(totals)
+        self.batchnorm.begin_replay(len(self._kept))
         self._goes_backward = True
         try:
-            for piece in self._kept:
+            for index, piece in enumerate(self._kept):
                 assert piece.random_state is not None
                 piece.random_state.restore()
-                self._run(piece, self.events.fire_shapers, first_time=False)
+                with self.batchnorm.micro_batch(index):
+                    self._run(piece, self.events.fire_shapers, first_time=False)
         finally:
             random_state.restore()
             _set_attributes(attributes)
@@ -244,8 +264,15 @@ class Window:
         "Forget the window. Unless the optimizer has stepped and zeroed them, its gradients are dropped."
         if self.is_open and not stepped:
             self._drop_gradients()
+            self.batchnorm.clear()
         self.is_open = False
         self._forget_inputs()
+
+
+def _loss_scale(terms: list[Term], own: list[Term]) -> Count:
+    "What callbacks, such as the one that scales for float16, have multiplied the loss function's result by."
+    scales = [term.scale / nonzero(known.scale) for term in terms[:1] for known in own if term.value is known.value]
+    return (scales[0].detach() if isinstance(scales[0], Tensor) else scales[0]) if scales else 1.0
 
 
 def _is_learned(scale: Count) -> bool:

@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, noop
+from fastai.callback.core import CancelStepException
+from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from torch import nn
 
@@ -123,3 +125,30 @@ class RaiseAt(Callback):
         self.left -= 1
         if self.left == 0:
             raise self.exception("stop")
+
+
+class CpuMixedPrecision(Callback):
+    "fastai's `MixedPrecision`, event for event, but on the CPU, where that one does nothing."
+
+    order = 10
+
+    def __init__(self, dtype, **scaler_options):
+        self.dtype, self.scaler_options = dtype, scaler_options
+
+    def before_fit(self):
+        self.autocast = torch.autocast("cpu", self.dtype)
+        self.learn.scaler = torch.amp.GradScaler("cpu", enabled=self.dtype == torch.float16, **self.scaler_options)
+
+    before_batch, after_pred, after_loss = (
+        MixedPrecision.before_batch,
+        MixedPrecision.after_pred,
+        MixedPrecision.after_loss,
+    )
+    before_backward, after_step = MixedPrecision.before_backward, MixedPrecision.after_step
+    param_groups, step = MixedPrecision.param_groups, MixedPrecision.step
+
+    def before_step(self):
+        self.skipped = True
+        self.learn.scaler.step(self)
+        if self.skipped:
+            raise CancelStepException
