@@ -29,17 +29,17 @@ def quiet_learner(
     return learn.remove_cb(ProgressCallback)
 
 
-def interleaved(runs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
-    "Seconds for each run, taken in turns after one warm-up round so that drift hits all alike."
+def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[str, list[float]]:
+    "Seconds for each run, taken in turns so that drift hits all alike."
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    for turn in range(rounds + 1):
+    for turn in range(rounds + warm_up):
         for name in list(runs)[:: -1 if turn % 2 else 1]:
             start = time.perf_counter()
             runs[name]()
             if DEVICE.type == "cuda":
                 torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in seconds.items()}
+    return {name: times[warm_up:] for name, times in seconds.items()}
 
 
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> str:
@@ -72,3 +72,13 @@ def over_seeds(measure: Callable[[int], float], seeds: int = 3) -> str:
     "Mean ± standard deviation."
     values = [measure(seed) for seed in range(seeds)]
     return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
+
+
+def bare_epoch(model: nn.Module, data: Sequence[Tensor], micro_batch: int, window: int) -> None:
+    "Accumulation as one writes it in plain PyTorch."
+    optimizer, steps = torch.optim.SGD(model.parameters(), 1e-3), window // micro_batch
+    for index, (x, y) in enumerate(torch.utils.data.DataLoader(list(zip(*data, strict=True)), micro_batch), start=1):
+        (nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)) / steps).backward()
+        if index % steps == 0:
+            optimizer.step()
+            optimizer.zero_grad()

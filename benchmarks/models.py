@@ -2,13 +2,19 @@
 
 import gzip
 import os
+import random
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
 
 import torch
+from fastai.basics import DataLoader, default_device
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.resnet import BasicBlock
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def mlp() -> nn.Module:
@@ -53,3 +59,45 @@ def fashion_mnist(part: str) -> tuple[Tensor, Tensor]:
 
 def in_colour(images: Tensor, side: int) -> Tensor:
     return nn.functional.interpolate(images, side, mode="bilinear").expand(-1, 3, -1, -1)
+
+
+END_OF_TEXT = 50256
+
+
+@cache
+def paragraphs(longest: int = 128) -> list[Tensor]:
+    "The paragraphs of Python's documentation as GPT-2 tokens, shuffled."
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    texts = sorted({" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")})
+    random.Random(0).shuffle(texts)
+    return [torch.tensor(ids[:longest]) for ids in tokenizer(texts).input_ids if len(ids) > 1]
+
+
+def collate_text(items: list[Tensor]) -> dict[str, Tensor]:
+    labels = pad_sequence(items, batch_first=True, padding_value=-100)
+    return {
+        "input_ids": labels.where(labels >= 0, END_OF_TEXT),
+        "attention_mask": (labels >= 0).long(),
+        "labels": labels,
+    }
+
+
+def text_loader(items: list[Tensor], bs: int) -> Any:
+    def collate(chosen: list[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        batch = collate_text(chosen)
+        return batch, batch["labels"]
+
+    return DataLoader(items, bs=bs, create_batch=collate, device=default_device())
+
+
+class DistilGPT2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.gpt = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    def forward(self, batch: dict[str, Tensor]) -> Any:
+        return self.gpt(**batch, use_cache=False)
+
+
+def own_loss(output: Any, _: Tensor) -> Any:
+    return output["loss"]

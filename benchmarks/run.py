@@ -12,7 +12,15 @@ import torch
 from common import DEVICE
 
 PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
-BENCHMARKS = ["accumulation", "batchnorm_scratch", "batchnorm_finetune", "batchnorm_exact", "batchnorm_cost"]
+BENCHMARKS = [
+    "accumulation",
+    "batchnorm_scratch",
+    "batchnorm_finetune",
+    "batchnorm_exact",
+    "batchnorm_cost",
+    "micro_batch",
+    "padded_text",
+]
 INTRODUCTION = """---
 title: Benchmarks
 description: Every current figure, with its method

@@ -9,6 +9,7 @@ from . import check as check  # adds Learner.check_accumulation
 from .accumulate import AccumulateGradients
 from .accumulate_batchnorm import AccumulateBatchNorm
 from .batchnorm import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
+from .micro_batch import MicroBatch
 from .problems import AccumulationWarning
 from .tokens import TokenNormalize
 
@@ -20,6 +21,7 @@ __all__ = [
     "AccumulateBatchNorm",
     "AccumulateGradients",
     "AccumulationWarning",
+    "MicroBatch",
     "TokenNormalize",
     "convert_batchnorm",
     "revert_batchnorm",

@@ -11,7 +11,7 @@ __all__ = ['Position', 'LayerStatistics', 'uses_batch_statistics', 'AccumBatchNo
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -105,14 +105,15 @@ class _AccumBatchNorm(_BatchNorm):
         statistics = self._statistics
         if statistics is None or not uses_batch_statistics(self):
             return _BatchNorm.forward(self, input)  # not super(): timm's would add its activation twice
-        return self._over_window(input, statistics)
+        output: Tensor = self._over_window(input, statistics)
+        return output
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _over_window(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
         position = statistics.position
         if position.index is None or not x.numel():
             return _BatchNorm.forward(self, x)
-        self._check_input_dim(x)
+        self._check_input_dim(x)  # type: ignore[no-untyped-call]
         dtype = torch.promote_types(x.dtype, torch.float32)
         # The kernel works in float32 on a half-precision input only if it is given float32 buffers.
         scratch = [None if dtype == x.dtype else x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2)]
@@ -198,7 +199,7 @@ def is_accumulating(layer: nn.Module) -> bool:
 
 def convert_layer(layer: _BatchNorm) -> bool:
     "False if the layer cannot be converted safely."
-    cls = None if "forward" in vars(layer) else _accumulating_class(type(layer))
+    cls = None if "forward" in vars(layer) else _accumulating_class(cast(Any, type(layer)))
     if cls is not None:
         layer.__class__ = cls
     return cls is not None

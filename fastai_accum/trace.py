@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
-from .terms import Count, Kind, Term, nonzero
+from .terms import Count, Kind, Term, as_count, nonzero
 
 # %% ../nbs/internals/03_trace.ipynb #9769c206
 def _functions(*names: str) -> set[Any]:
@@ -234,13 +234,20 @@ class LossTrace(TorchFunctionMode):
             if reduction == "none":
                 unreduced: Tensor = function(**arguments)
                 return unreduced
-            if arguments["input"].dtype == torch.float16:
+            count: Count = 1
+            if reduction == "mean":
+                count = as_count(
+                    counted.sum() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
+                )
+            is_half = arguments["input"].dtype == torch.float16
+            if not isinstance(count, Tensor) and count and not is_half:
+                return self._start(Term("ratio" if reduction == "mean" else "sum", function(**arguments), count))
+            if is_half:
                 summed = function(**{**arguments, "reduction": "none"}).sum(dtype=torch.float32)
             else:
                 summed = function(**{**arguments, "reduction": "sum"})
             if reduction == "sum":
                 return self._start(Term("sum", summed))
-            count = counted.sum() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
             return self._start(Term("ratio", summed / nonzero(count), count))
 
     def _combine(self, operation: str, args: Any, kwargs: dict[str, Any]) -> list[Term] | None:

@@ -2,10 +2,11 @@
 
 import copy
 from functools import partial
+from itertools import accumulate
 
 import torch
 from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, noop
-from fastai.callback.core import CancelStepException
+from fastai.callback.core import CancelStepException, CancelValidException
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from torch import nn
@@ -152,3 +153,16 @@ class CpuMixedPrecision(Callback):
         self.learn.scaler.step(self)
         if self.skipped:
             raise CancelStepException
+
+
+class SkipValidation(Callback):
+    def before_validate(self):
+        raise CancelValidException
+
+
+def profiled_peak(run):
+    "The most bytes that the CPU allocator held for `run` at once, as torch's profiler saw it."
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        run()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))

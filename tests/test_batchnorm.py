@@ -10,7 +10,6 @@ from fastai.vision.all import (
     BnFreeze,
     Callback,
     CancelFitException,
-    CancelValidException,
     CrossEntropyLossFlat,
     MixUp,
     create_head,
@@ -26,12 +25,12 @@ from support import (
     OPTIMIZERS,
     CpuMixedPrecision,
     RaiseAt,
+    SkipValidation,
     Watch,
     classes,
     error,
     learner,
     loader,
-    randn,
     recorded_losses,
     trained_pair,
     weights,
@@ -39,6 +38,7 @@ from support import (
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from vision_models import cnn, images
 
 from fastai_accum import (
     AccumBatchNorm1d,
@@ -59,22 +59,6 @@ def exact(window=16, **options):
 
 def sliding(window=16):
     return [AccumulateBatchNorm(), AccumulateGradients(window)]
-
-
-def images(n=37, side=4):
-    return randn(n, 2, side, side), torch.randint(3, (n,))
-
-
-def cnn(norm=nn.BatchNorm2d, **options):
-    body = [
-        nn.Conv2d(2, 4, 3, padding=1, bias=False),
-        norm(4, **options),
-        nn.ReLU(inplace=True),
-        nn.Conv2d(4, 4, 1, bias=False),
-        norm(4, **options),
-    ]
-    head = [nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(4), nn.Linear(4, 3)]
-    return nn.Sequential(*body, *head).double()
 
 
 class Twice(nn.Module):
@@ -280,9 +264,10 @@ def test_sliding_statistics_converge_to_the_windows_gradient_when_nothing_change
     "With the weights held still and one window repeated, the priors become that window's own statistics."
     model, data = cnn(), images(4)
     data = tuple(tensor.repeat(4, *[1] * (tensor.ndim - 1)) for tensor in data)
-    gradients = lambda: [
-        Watch("before_step", lambda learn: torch.cat([p.grad.flatten() for p in learn.model.parameters()]))
-    ]  # noqa: E731
+
+    def gradients():
+        return [Watch("before_step", lambda learn: torch.cat([p.grad.flatten() for p in learn.model.parameters()]))]
+
     ours, reference = trained_pair(model, data, LOSS, sliding(), shared=gradients, fit=lambda learn: learn.fit(80, 0.0))
     torch.testing.assert_close(ours.watch.seen[-1], reference.watch.seen[-1], rtol=1e-6, atol=1e-8)
 
@@ -311,11 +296,6 @@ def test_sliding_mode_learns_digits_one_at_a_time_through_fastais_head():
     pair = trained_pair(model, data, F.cross_entropy, sliding(), 1, fit=fit, opt=OPTIMIZERS["adam"])
     ours, real = ((learn.model.eval()(data[0]).argmax(1) == data[1]).float().mean() for learn in pair)
     assert real > 0.9 and ours > real - 0.04
-
-
-class SkipValidation(Callback):
-    def before_validate(self):
-        raise CancelValidException
 
 
 def test_a_pretrained_models_first_window_starts_from_its_running_statistics():
