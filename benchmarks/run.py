@@ -20,6 +20,7 @@ BENCHMARKS = [
     "batchnorm_cost",
     "micro_batch",
     "padded_text",
+    "rotation",
 ]
 INTRODUCTION = """---
 title: Benchmarks

@@ -9,8 +9,12 @@ from . import check as check  # adds Learner.check_accumulation
 from .accumulate import AccumulateGradients
 from .accumulate_batchnorm import AccumulateBatchNorm
 from .batchnorm import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
+from .explain import ExplainRetainGraph
+from .grow import GrowNetwork
 from .micro_batch import MicroBatch
 from .problems import AccumulationWarning
+from .rotate import RotateLayers
+from .surgery import IdentityBlock, widen
 from .tokens import TokenNormalize
 
 __version__ = version("fastai_accum")
@@ -21,8 +25,13 @@ __all__ = [
     "AccumulateBatchNorm",
     "AccumulateGradients",
     "AccumulationWarning",
+    "ExplainRetainGraph",
+    "GrowNetwork",
+    "IdentityBlock",
     "MicroBatch",
+    "RotateLayers",
     "TokenNormalize",
     "convert_batchnorm",
     "revert_batchnorm",
+    "widen",
 ]

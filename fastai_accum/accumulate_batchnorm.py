@@ -7,7 +7,6 @@ __all__ = ['AccumulateBatchNorm']
 
 # %% ../nbs/04_accumulate_batchnorm.ipynb #2d4fe0a6
 import math
-import numbers
 
 from fastai.callback.core import Callback
 
@@ -32,7 +31,7 @@ class AccumulateBatchNorm(WindowCallback):
             )
         if not exact and (tol, max_passes) != (None, None):
             raise ValueError("tol and max_passes limit the replays of exact=True. Add that, or leave them out.")
-        if tol is not None and not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
+        if tol is not None and not (isinstance(tol, int | float) and 0 < tol < math.inf):
             raise ValueError(f"tol must be a number above 0, not {tol!r}.")
         self._exact, self._tol = exact, tol
         self._max_passes = None if max_passes is None else whole_number("max_passes", max_passes)

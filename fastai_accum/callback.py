@@ -30,7 +30,7 @@ class StageRunner:
 
     def __call__(self, work: Callable[[], None], stage: str, cancel: type[Exception], final: Any = noop) -> None:
         learn, loop = self.learn, self.loop
-        if stage == "batch" and loop is not None:
+        if stage == "batch" and loop is not None and loop.uses_window:
             loop.run_batch()
             return
         if stage not in ("fit", "train", "validate"):
@@ -39,7 +39,8 @@ class StageRunner:
         outer, loss_func = loop, learn.loss_func
         if loop is None or stage == "fit":
             loop = self._new_loop(stage)
-        work = partial({"fit": loop.fit, "train": loop.train, "validate": loop.validate}[stage], work)
+        if stage == "fit" or loop.uses_window:
+            work = partial({"fit": loop.fit, "train": loop.train, "validate": loop.validate}[stage], work)
         try:
             self.loop = loop
             type(learn)._with_events(learn, work, stage, cancel, final)
@@ -54,14 +55,17 @@ class StageRunner:
         loop = Loop(self.learn, self.warnings, is_fit=stage == "fit")
         for callback in self.learn.cbs:
             if isinstance(callback, WindowCallback) and callback.run:
+                loop.uses_window |= callback._uses_window
                 callback._configure(loop)
-        if loop.is_fit:
+        if loop.is_fit and loop.uses_window:
             loop.prepare_fit()
         return loop
 
 # %% ../nbs/internals/26_callback.ipynb #5e617b47
 class WindowCallback(Callback):
     "A callback that works by configuring the loop, so that its place among the others does not matter."
+
+    _uses_window = True
 
     @property
     def learn(self) -> Any:

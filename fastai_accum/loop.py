@@ -6,21 +6,24 @@
 __all__ = ['Filling', 'Loop']
 
 # %% ../nbs/internals/25_loop.ipynb #a7205848
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import fastai.learner
 import torch
 from fastai.callback.core import CancelBatchException, CancelStepException, TrainEvalCallback
+from fastai.callback.progress import ProgressCallback
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import AvgLoss, Recorder
+from fastai.learner import AvgLoss, Recorder, SkipToEpoch
 
 from .batches import count_samples
 from .events import CLOCKS, swapped
 from .losses import loss_setting
+from .parameters import Freezer
 from .problems import Warnings
 from .terms import Count, Term
 from .trace import LossTrace
@@ -65,6 +68,13 @@ class Loop:
         self.window = Window(learn, warnings)
         self.objective, self.events = self.window.objective, self.window.events
         self.filling = self._default_filling = Filling()
+        self.freezer = Freezer(learn)
+        self.uses_window = False  # if not, fastai runs the batches itself
+        self.during_fit: list[Callable[[], AbstractContextManager[None]]] = []
+        self.before_window: list[Callable[[], None]] = []
+        self.after_window: list[Callable[[], None]] = []
+        self.on_model_change: list[Callable[[], None]] = []
+        self.is_aside = False  # training on another loader, while the epoch and the schedule wait
         self._batches = self._samples = 0  # taken from the loader for the open window
         self._batch_weight: tuple[Count, int] = 1, 1
 
@@ -116,8 +126,52 @@ class Loop:
         self._batch_weight = support, samples
 
     def fit(self, all_epochs: Callable[[], None]) -> None:
-        with self.window.batchnorm.attached(self.learn.model):
+        with ExitStack() as stack:
+            stack.callback(self.freezer.release)
+            if self.uses_window:
+                stack.enter_context(self.window.batchnorm.attached(self.learn.model))
+            for context in self.during_fit:
+                stack.enter_context(context())
             all_epochs()
+
+    @property
+    def is_real_fit(self) -> bool:
+        "Whether this is a fit whose updates will stand."
+        is_trial = "_is_rehearsal" in vars(self.learn) or any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
+        return self.is_fit and not is_trial
+
+    def skipped_updates(self) -> int:
+        "The updates in the epochs before `start_epoch`."
+        epochs = max((callback._skip_to for callback in self.learn.cbs if isinstance(callback, SkipToEpoch)), default=0)
+        if epochs and (planned := self.filling.updates_per_epoch(self.learn.dls.train)) is None:
+            raise ValueError("start_epoch cannot tell how many updates came before. Give the window as n_batches.")
+        return epochs and int(epochs * (planned or 0))
+
+    @contextmanager
+    def changing_model(self) -> Iterator[None]:
+        "Wrap any change to the model's modules, between two windows."
+        yield
+        self.window.batchnorm.adopt(self.learn.model)
+        for forget in [self.filling.model_changed, *self.on_model_change]:
+            forget()
+
+    def train_aside(self, dl: Any, updates: int) -> None:
+        "Make `updates` updates on `dl`, going round it if need be. Call between two windows."
+        learn = self.learn
+        with (
+            swapped(self, is_aside=True, _updates=0),
+            swapped(learn, dl=dl, xb=learn.xb, yb=learn.yb, n_iter=sys.maxsize),
+        ):
+            while self._updates < updates:
+                batch = None
+                for batch in dl:
+                    learn.one_batch(learn.iter, batch)
+                    if self._updates == updates:
+                        break
+                if batch is None:
+                    raise ValueError(
+                        "The warm-up's dl yields no batches. Give a loader that can be read more than once."
+                    )
 
     def validate(self, all_batches: Callable[[], None]) -> None:
         with self._weighing_losses():
@@ -192,6 +246,8 @@ class Loop:
         learn, window = self.learn, self.window
         samples = count_samples(learn.xb, learn.yb)
         if not window.is_open:
+            for prepare in self.before_window:
+                prepare()
             window.open()
             self._scheduled = False
         self._batches, self._samples = self._batches + 1, self._samples + samples
@@ -220,7 +276,12 @@ class Loop:
     def _update(self, is_full: bool, after_backward: bool = False) -> bool:
         "Close the window with an optimizer step. False if it had nothing to learn from."
         learn, window, stepped = self.learn, self.window, False
-        has_targets = window.complete(is_full)
+        has_targets, pending = window.complete(is_full), list(self.after_window)
+
+        def conclude() -> None:
+            while pending:
+                pending.pop(0)()
+
         if has_targets:
             learn.loss = window.loss.value
         try:
@@ -232,11 +293,13 @@ class Loop:
                     learn._step()
                 except CancelStepException:
                     self.events.fire("after_cancel_step")
+                conclude()
                 self.events.fire("after_step")
                 learn.opt.zero_grad()
                 stepped = True
         except CancelBatchException:
             self.events.fire("after_cancel_batch")
+        conclude()
         window.close(stepped)
         return has_targets
 
@@ -250,6 +313,8 @@ class Loop:
         if updated is not None:
             self._updates, self._batches, self._samples = self._updates + 1, 0, 0
         for callback in self.events.handlers("after_batch"):
+            if self.is_aside and isinstance(callback, (*CLOCKS, ProgressCallback)):
+                continue
             if isinstance(callback, Recorder):
                 self._record(callback, bool(updated), with_metrics=not only_clocks)
             elif not isinstance(callback, CLOCKS):

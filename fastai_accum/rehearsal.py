@@ -25,6 +25,7 @@ from .batches import count_samples, map_tensors, tensors_in
 from .callback import StageRunner, WindowCallback
 from .events import CLOCKS
 from .losses import loss_modules
+from .parameters import optimized
 from .problems import Warnings
 from .replay import copy_containers, leaving_no_trace, own_attributes
 from .terms import Kind
@@ -68,8 +69,11 @@ def _copy_callback(callback: Callback) -> Callback:
 def _borrowed(learn: Any, dl: Any) -> Iterator[list[Tensor]]:
     "The learner's parameters without their gradients. Everything but the weights is put back afterwards."
     modules = [learn.model, *loss_modules(learn.loss_func)]
-    optimized = [parameter for group in learn.opt.param_lists for parameter in group] if learn.opt else []
-    parameters = list(dict.fromkeys([*(p for module in modules for p in module.parameters()), *optimized]))
+    parameters = list(
+        dict.fromkeys(
+            [*(p for module in modules for p in module.parameters()), *(optimized(learn.opt) if learn.opt else [])]
+        )
+    )
     gradients = [parameter.grad for parameter in parameters]
     generators = [getattr(owner, "generator", None) for owner in (dl, getattr(dl, "sampler", None))]
     seeds = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
@@ -143,6 +147,7 @@ class Rehearsal:
         for name, value in list(vars(twin).items()):
             if isinstance(value, Callback | StageRunner):
                 del vars(twin)[name]
+        twin._is_rehearsal = True
         twin.cbs, twin.metrics, twin.dls = L(), [], _Loaders(learn.dls, dl)
         twin.opt, twin.lr, twin.wd = Optimizer(parameters, []), 0.0, None
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 
+from .graphs import nodes_behind
 from .terms import Count, Kind, Term, as_count, nonzero
 
 # %% ../nbs/internals/03_trace.ipynb #9769c206
@@ -138,19 +139,14 @@ class LossTrace(TorchFunctionMode):
     def _only_parameters(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is None or self._model_end is None:
             return isinstance(tensor, nn.Parameter)
-        pending: list[Any] = [tensor.grad_fn]
-        seen = set()
-        while pending:
-            node = pending.pop()
+        model_end = self._model_end
+
+        def is_data(node: Any) -> bool:
             if hasattr(node, "variable"):
-                if not isinstance(node.variable, nn.Parameter):
-                    return False
-            elif node._sequence_nr() < self._model_end:
-                return False
-            elif node not in seen:
-                seen.add(node)
-                pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
-        return True
+                return not isinstance(node.variable, nn.Parameter)
+            return bool(node._sequence_nr() < model_end)
+
+        return not any(map(is_data, nodes_behind(tensor.grad_fn, stop_at=is_data)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .batches import map_tensors, tensors_in
+from .graphs import nodes_behind
 from .replay import ModuleState, RandomState, set_attributes
 from .rows import SplitBatch
 from .terms import Count, Term, total
@@ -21,16 +22,8 @@ from .window import Piece, Window
 
 # %% ../nbs/internals/29_whole_loss.ipynb #948aa2cb
 def _parameters_in_graph(loss: Tensor) -> list[Tensor]:
-    found: list[Tensor] = []
-    pending: list[Any] = [loss.grad_fn]
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            if isinstance(getattr(node, "variable", None), nn.Parameter):
-                found.append(node.variable)
-    return found
+    leaves = [getattr(node, "variable", None) for node in nodes_behind(loss.grad_fn)]
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

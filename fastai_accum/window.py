@@ -21,6 +21,7 @@ from .determinism import NoDropout
 from .events import CLOCKS, Events
 from .losses import loss_modules
 from .objective import Objective
+from .parameters import optimized
 from .problems import Warnings
 from fastai_accum.replay import (
     AttributeChanges,
@@ -95,8 +96,7 @@ class Window:
 
     def open(self) -> None:
         learn = self.learn
-        optimized = (parameter for group in learn.opt.param_lists for parameter in group)
-        self.parameters: list[Tensor] = list(dict.fromkeys([*learn.model.parameters(), *optimized]))
+        self.parameters: list[Tensor] = list(dict.fromkeys([*learn.model.parameters(), *optimized(learn.opt)]))
         self.device = self.objective.device
         self._without_gradient = [parameter for parameter in self.parameters if parameter.grad is None]
         self._start: ModuleState | None = None

@@ -69,8 +69,10 @@ class WindowBatchNorm:
                 revert_layer(layer)
 
     def adopt(self, model: nn.Module) -> None:
-        "Take on the layers of `model` that are new."
+        "Take on the layers of `model`, which may have changed."
         self._others = {}
+        for statistics in self.layers.values():
+            statistics.sites.clear()  # a layer may have been widened
         for name, layer in batchnorm_layers(model).items():
             if self.converts and not is_accumulating(layer):
                 self._converted.append(layer)
