@@ -21,6 +21,8 @@ BENCHMARKS = [
     "micro_batch",
     "padded_text",
     "rotation",
+    "checkpointing",
+    "sequences",
 ]
 INTRODUCTION = """---
 title: Benchmarks

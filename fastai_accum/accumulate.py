@@ -7,8 +7,8 @@ __all__ = ['AccumulateGradients']
 
 # %% ../nbs/01_accumulate.ipynb #cdc108b1
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
@@ -21,6 +21,7 @@ from .objective import Rescale
 from .problems import plural, whole_number
 
 # %% ../nbs/01_accumulate.ipynb #16073622
+Size: TypeAlias = int | Callable[[float], float]
 _FEWEST_TO_MIX = 8
 
 
@@ -40,8 +41,18 @@ def _listed_batch_sizes(dl: Any) -> list[int] | None:
 class _Gathering(Filling):
     "Fills a window with the loader's batches until it holds `size` of `unit`."
 
-    def __init__(self, unit: str, size: int) -> None:
-        self.unit, self.size = unit, size
+    def __init__(self, unit: str, size: Size) -> None:
+        self.unit, self.schedule = unit, size if callable(size) else None
+        self.size = 1 if callable(size) else size
+        self.has_no_fixed_size = unit == "n_tokens" or callable(size)
+
+    def follow_schedule(self, progress: float) -> None:
+        if self.schedule:
+            if not 0 < (size := float(self.schedule(min(progress, 1.0)))) < math.inf:
+                raise ValueError(
+                    f"The schedule for {self.unit} gave {size} at {progress:.0%} of the fit. It must stay above 0."
+                )
+            self.size = max(1, round(size))
 
     def _amount(self, batches: int, samples: int, tokens: int) -> int:
         return {"n_batches": batches, "n_samples": samples, "n_tokens": tokens}[self.unit]
@@ -53,7 +64,7 @@ class _Gathering(Filling):
         return self._amount(batches, samples, tokens) >= self.size
 
     def updates_per_epoch(self, dl: Any) -> int | None:
-        if self.unit == "n_tokens":
+        if self.has_no_fixed_size:
             return None
         if self.unit == "n_batches" or _batch_size(dl):
             return math.ceil(len(dl) / self.capacity(_batch_size(dl) or 1, 0))
@@ -68,12 +79,13 @@ class _Gathering(Filling):
     def check(self, loop: Loop) -> None:
         dl = loop.learn.dls.train
         size = _batch_size(dl)
-        if self.unit == "n_samples" and size and self.size < size:
+        self.follow_schedule(1.0)
+        if self.unit == "n_samples" and not self.schedule and size and self.size < size:
             raise ValueError(
                 f"n_samples={self.size} is smaller than the batch size ({size}), so nothing would accumulate. "
                 f"To split each batch instead, use MicroBatch({self.size})."
             )
-        if self.unit == "n_samples" and size and self.size % size:
+        if self.unit == "n_samples" and not self.schedule and size and self.size % size:
             loop.warnings.once(
                 "rounding",
                 f"n_samples={self.size} is no multiple of the batch size ({size}), so each window is rounded up to "
@@ -99,12 +111,14 @@ class _Gathering(Filling):
 class AccumulateGradients(WindowCallback):
     "Gather the loader's batches into windows, and make the update that each window would give as one batch."
 
+    _fills = True
+
     def __init__(
         self,
-        n_samples: int | None = None,  # Close a window once it holds this many samples
+        n_samples: Size | None = None,  # Close a window once it holds this many samples
         *,
-        n_batches: int | None = None,  # Or this many batches
-        n_tokens: int | None = None,  # Or this many unignored targets
+        n_batches: Size | None = None,  # Or this many batches
+        n_tokens: Size | None = None,  # Or this many unignored targets
         rescale: Rescale = "auto",  # "auto", "samples", or a function `f(pred, *yb)` that gives the loss's denominator
     ) -> None:
         sizes = {"n_samples": n_samples, "n_batches": n_batches, "n_tokens": n_tokens}
@@ -115,7 +129,7 @@ class AccumulateGradients(WindowCallback):
         if not callable(rescale) and rescale not in ("auto", "samples"):
             raise ValueError(f'rescale must be "auto", "samples" or a function f(pred, *yb), not {rescale!r}.')
         [(self._unit, size)] = given.items()
-        self._size, self._rescale = whole_number(self._unit, size), rescale
+        self._size, self._rescale = size if callable(size) else whole_number(self._unit, size), rescale
 
     def _configure(self, loop: Loop) -> None:
         filling = _Gathering(self._unit, self._size)
@@ -126,6 +140,7 @@ class AccumulateGradients(WindowCallback):
             return min(filling.capacity(_batch_size(learn.dl) or samples, tokens), int(learn.n_iter))
 
         loop.window.capacity = capacity
+        loop.before_window.append(lambda: filling.follow_schedule(learn.pct_train))
         loop.window.counts_tokens = self._unit == "n_tokens"
         loop.objective.rescale = self._rescale
 

@@ -25,13 +25,15 @@ from .events import CLOCKS, swapped
 from .losses import loss_setting
 from .parameters import Freezer
 from .problems import Warnings
-from .terms import Count, Term
+from .terms import Count, Term, WindowLoss
 from .trace import LossTrace
 from .window import Piece, Window
 
 # %% ../nbs/internals/25_loop.ipynb #5fd49a5e
 class Filling:
     "How a loader's batches make windows."
+
+    has_no_fixed_size = False  # so there is no reference whose schedule could be missed
 
     def check(self, loop: "Loop") -> None:
         "Raise or warn before a fit."
@@ -51,10 +53,18 @@ class Filling:
 
     def train(self, loop: "Loop", batch: Piece) -> Count:
         "Put `batch` into the window, and return how much target stood behind its loss."
-        loop.window.add(batch)
-        if loop.window.splits:
+        window, loss = loop.window, WindowLoss()
+        support: Count = 0
+        for piece in loop.divide(batch) if loop.divide else [batch]:
+            window.add(piece)
+            support = support + window.last_support
+            if loop.divide:
+                loss.add([Term("ratio", loop.learn.loss.detach(), window.last_support)], 1)
+        if loss.numerators:
+            loop.learn.loss = loss.value
+        if window.splits:
             loop.objective.warn_of_doubt()
-        return loop.window.last_support
+        return support
 
     def validate(self, loop: "Loop") -> Count:
         return loop.take_validation_loss(loop.predict_for_validation())[1]
@@ -68,6 +78,7 @@ class Loop:
         self.window = Window(learn, warnings)
         self.objective, self.events = self.window.objective, self.window.events
         self.filling = self._default_filling = Filling()
+        self.divide: Callable[[Piece], Iterator[Piece]] | None = None  # a batch, along time
         self.freezer = Freezer(learn)
         self.uses_window = False  # if not, fastai runs the batches itself
         self.during_fit: list[Callable[[], AbstractContextManager[None]]] = []
@@ -276,7 +287,8 @@ class Loop:
     def _update(self, is_full: bool, after_backward: bool = False) -> bool:
         "Close the window with an optimizer step. False if it had nothing to learn from."
         learn, window, stepped = self.learn, self.window, False
-        has_targets, pending = window.complete(is_full), list(self.after_window)
+        with swapped(learn, xb=learn.xb, yb=learn.yb, pred=vars(learn).get("pred")):  # a replay sets these
+            has_targets, pending = window.complete(is_full), list(self.after_window)
 
         def conclude() -> None:
             while pending:
@@ -337,7 +349,7 @@ class Loop:
     def _warn_of_rough_schedule(self) -> None:
         schedulers = [callback for callback in self.learn.cbs if isinstance(callback, ParamScheduler)]
         scheduled = any(not isinstance(scheduler, LRFinder) for scheduler in schedulers)
-        if scheduled and self._planned is None and not self.window.counts_tokens:
+        if scheduled and self._planned is None and not self.filling.has_no_fixed_size:
             self.warnings.once(
                 "schedule",
                 "The loader does not tell its batch sizes ahead, so the schedule follows the batches seen and may "

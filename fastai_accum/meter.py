@@ -7,9 +7,10 @@ __all__ = ['Usage', 'measure_memory', 'is_out_of_memory']
 
 # %% ../nbs/internals/06_meter.ipynb #091e5b11
 import weakref
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,57 +25,71 @@ class Usage:
 
     current: int = 0
     peak: int = 0
+    # In detail: whoever measures sets the phase and the owner, and each new storage is labelled with them.
+    phase: str = "loading"
+    owner: Any = None
+    peak_phase: str = "loading"
+    timeline: list[tuple[str, int]] = field(default_factory=list)
+    alive: dict[int, tuple[int, str, Any, Any]] = field(default_factory=dict)
+
+    def held_from(self, phase: str) -> Counter[Any]:
+        "The bytes that were allocated in `phase` and are still held, by owner."
+        held: Counter[Any] = Counter()
+        for size, made_in, owner, _ in list(self.alive.values()):
+            held[owner] += size * (made_in == phase)
+        return held
 
 
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+def _storages(tree: Any, device: torch.device) -> dict[int, torch.UntypedStorage]:
     with torch._C.DisableTorchFunction():
-        return {id(storage): storage for storage in map(Tensor.untyped_storage, tensors)}
+        tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+        storages = [Tensor.untyped_storage(tensor) for tensor in tensors if tensor.device.type == device.type]
+    return {id(storage): storage for storage in storages}
 
 
 class _StorageCounter(TorchDispatchMode):
-    def __init__(self, usage: Usage) -> None:
+    def __init__(self, usage: Usage, device: torch.device, in_detail: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.usage = usage
-        self.alive: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self.usage, self.device, self.in_detail = usage, device, in_detail
 
     def _follow(self, key: int, storage: torch.UntypedStorage) -> None:
-        size = storage.nbytes()
+        usage, size = self.usage, storage.nbytes()
 
         def release(_: Any) -> None:
-            self.usage.current -= size
-            self.alive.pop(key, None)
+            usage.current -= size
+            usage.alive.pop(key, None)
 
-        self.alive[key] = weakref.ref(storage, release)
-        self.usage.current += size
-        self.usage.peak = max(self.usage.peak, self.usage.current)
+        usage.alive[key] = size, usage.phase, usage.owner, weakref.ref(storage, release)
+        usage.current += size
+        if usage.current > usage.peak:
+            usage.peak, usage.peak_phase = usage.current, usage.phase
+        if self.in_detail:
+            usage.timeline.append((usage.phase, usage.current))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        inputs = _storages((args, kwargs))
-        for key, storage in _storages(result).items():
-            if key not in inputs and key not in self.alive:
+        inputs = _storages((args, kwargs), self.device)
+        for key, storage in _storages(result, self.device).items():
+            if key not in inputs and key not in self.usage.alive:
                 self._follow(key, storage)
         return result
 
 
 @contextmanager
-def measure_memory(device: torch.device) -> Iterator[Usage]:
+def measure_memory(device: torch.device, in_detail: bool = False) -> Iterator[Usage]:
     "Measure the tensors that the block makes on `device`. Read the result after the block."
-    usage = Usage()
-    if device.type == "cuda":
+    usage, is_cuda = Usage(), device.type == "cuda"
+    if is_cuda:
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-        yield usage
-        usage.current = torch.cuda.memory_allocated(device) - before
-        usage.peak = torch.cuda.max_memory_allocated(device) - before
-    else:
-        counter = _StorageCounter(usage)
-        try:
-            with counter:
-                yield usage
-        finally:
-            counter.alive.clear()
+    try:
+        with _StorageCounter(usage, device, in_detail) if in_detail or not is_cuda else nullcontext():
+            yield usage
+    finally:
+        usage.alive.clear()
+        if is_cuda:
+            usage.current = torch.cuda.memory_allocated(device) - before
+            usage.peak = torch.cuda.max_memory_allocated(device) - before
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -19,6 +19,8 @@ from .splitting import Splitting
 class MicroBatch(WindowCallback):
     "Split each batch into micro-batches, and make the update that the whole batch would give."
 
+    _fills = True
+
     def __init__(
         self,
         size: int | Literal["auto"] = "auto",  # Samples at a time; "auto" finds the most that fit

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RandomState', 'copy_containers', 'own_attributes', 'ModuleState', 'set_attributes', 'AttributeChanges',
-           'leaving_no_trace', 'autocast_dtype', 'resume_autocast']
+           'leaving_no_trace', 'autocast_dtype', 'resume_autocast', 'leave_autocast']
 
 # %% ../nbs/internals/05_replay.ipynb #5d8bb775
 import operator
@@ -117,3 +117,11 @@ def resume_autocast(device: torch.device, dtype: torch.dtype | None) -> None:
     "Enter autocast again if a callback has left it. The same callback will leave it again."
     if dtype is not None and autocast_dtype(device) is None:
         torch.autocast(device.type, dtype).__enter__()
+
+
+def leave_autocast(device: torch.device) -> None:
+    "Leave an autocast that a callback entered and, because the batch was cut short, never left."
+    if autocast_dtype(device) is not None:
+        torch.set_autocast_enabled(device.type, False)
+        if torch.autocast_decrement_nesting() == 0:
+            torch.clear_autocast_cache()

@@ -111,7 +111,9 @@ class RotateLayers(WindowCallback):
         constant = {p for module in model.modules() if module not in inside for p in module.parameters(recurse=False)}
         for part in select(model, self._always, "always"):
             constant.update(part.parameters() if isinstance(part, nn.Module) else [part])
-        rotated: set[Tensor] = {p for layer in layers for p in layer.parameters() if is_trainable(p)} - constant
+        rotated: set[Tensor] = {
+            p for layer in layers for p in layer.parameters() if is_trainable(p) and p not in constant
+        }
         if not rotated:
             raise ValueError(
                 "Found no repeated, trainable layers to rotate. Name them with layers=, or unfreeze the model."

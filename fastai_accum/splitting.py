@@ -56,6 +56,10 @@ class Splitting(Filling):
         self._before: dict[Any, dict[str, Any]] = {}
         self.objective.splits_batches = True
 
+    def check(self, loop: Loop) -> None:
+        if loop.divide:
+            raise ValueError("MicroBatch cannot split the state that TruncateBPTT carries. Use AccumulateGradients.")
+
     @property
     def sizing(self) -> Sizing:
         return self._sizings[bool(self.learn.training)]
