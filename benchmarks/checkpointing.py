@@ -1,7 +1,7 @@
 """CheckpointActivations
 
-The deep network has 48 blocks of Linear, LayerNorm and GELU at width 128, and takes batches of 512 with SGD. Its peak
-leaves out weights and gradients. Time is for 12 updates, with our planning. The largest batches are from
+The deep network has 48 blocks of Linear, LayerNorm and GELU at width 256, and takes batches of 1,024 with SGD. Its peak
+leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit. The largest batches are from
 `learn.bs_find` with Adam: ResNet-50 and a U-Net on ResNet-18 at 64×64, and distilgpt2 at 64 tokens.
 """
 
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torchvision
-from common import DEVICE, interleaved, megabytes, quiet_learner, ratio, table
-from fastai.vision.all import Adam, DynamicUnet, create_body
+from common import DEVICE, megabytes, now, quiet_learner, ratio, table
+from fastai.vision.all import Adam, Callback, DynamicUnet, create_body
 from models import DistilGPT2, collate_text, noise_images, own_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
@@ -29,9 +29,17 @@ class InSegments(nn.Module):
         return checkpoint_sequential(self.blocks, self.segments, x, use_reentrant=False)
 
 
+def start(seconds: list[float], _: Callback) -> None:
+    seconds.append(now())
+
+
+def stop(seconds: list[float], _: Callback) -> None:
+    seconds[-1] = now() - seconds[-1]
+
+
 def deep_network() -> str:
-    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.LayerNorm(128), nn.GELU()) for _ in range(48)))
-    batches = [(torch.randn(512, 128, device=DEVICE), torch.randint(128, (512,), device=DEVICE))] * 12
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(48)))
+    batches = [(torch.randn(1024, 256, device=DEVICE), torch.randint(256, (1024,), device=DEVICE))] * 4
 
     def learner(model: nn.Module, *callbacks: Any) -> Any:
         return quiet_learner(copy.deepcopy(model), batches, nn.CrossEntropyLoss(), callbacks)
@@ -40,13 +48,18 @@ def deep_network() -> str:
         report = learn.memory_report(forecasts=False)
         return int(report.peak - report.params - report.grads)
 
-    best = min([4, 6, 8, 10, 12, 16, 24], key=lambda segments: peak(learner(InSegments(blocks, segments))))
+    best = min([6, 8, 10, 12, 16, 24], key=lambda segments: peak(learner(InSegments(blocks, segments))))
     learners = {
         "no checkpoints": learner(blocks),
         f"`checkpoint_sequential`, at its best: {best} segments": learner(InSegments(blocks, best)),
         "`CheckpointActivations()`": learner(blocks, CheckpointActivations()),
     }
-    seconds = interleaved({name: partial(learn.fit, 1) for name, learn in learners.items()}, 3, warm_up=False)
+    seconds: dict[str, list[float]] = {name: [] for name in learners}
+    for _ in range(4):
+        for name, learn in learners.items():
+            learn.fit(
+                1, cbs=Callback(before_train=partial(start, seconds[name]), after_train=partial(stop, seconds[name]))
+            )
     return table(
         ["", "peak", "time"],
         (

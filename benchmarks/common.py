@@ -29,16 +29,20 @@ def quiet_learner(
     return learn.remove_cb(ProgressCallback)
 
 
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, warm_up: bool = True) -> dict[str, list[float]]:
     "Seconds for each run, taken in turns so that drift hits all alike."
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(rounds + warm_up):
         for name in list(runs)[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
+            start = now()
             runs[name]()
-            if DEVICE.type == "cuda":
-                torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(now() - start)
     return {name: times[warm_up:] for name, times in seconds.items()}
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from common import DEVICE
 
+from fastai_accum.problems import plural
+
 PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
 BENCHMARKS = [
     "accumulation",
@@ -39,7 +41,7 @@ def hardware() -> str:
     device = (
         torch.cuda.get_device_name()
         if DEVICE.type == "cuda"
-        else f"{torch.get_num_threads()} {platform.machine()} CPU cores"
+        else f"an {platform.machine()} CPU, {plural(torch.get_num_threads(), 'thread')}"
     )
     return f"{device}, torch {version('torch')}, fastai {version('fastai')}"
 

@@ -15,6 +15,7 @@ from fastcore.basics import noop
 
 from .loop import Loop
 from .problems import Warnings
+from .replay import autocast_dtype, leave_autocast
 
 # %% ../nbs/internals/26_callback.ipynb #39c949e8
 class StageRunner:
@@ -36,7 +37,8 @@ class StageRunner:
         if stage not in ("fit", "train", "validate"):
             type(learn)._with_events(learn, work, stage, cancel, final)
             return
-        outer, loss_func = loop, learn.loss_func
+        outer, loss_func, device = loop, learn.loss_func, next(learn.model.parameters()).device
+        was_autocasting = autocast_dtype(device) is not None
         if loop is None or stage == "fit":
             loop = self._new_loop(stage)
         if stage == "fit" or loop.uses_window:
@@ -45,8 +47,11 @@ class StageRunner:
             self.loop = loop
             type(learn)._with_events(learn, work, stage, cancel, final)
         except BaseException:
+            # MixUp and MixedPrecision undo these only in events.
             if stage == "train":
-                learn.loss_func = loss_func  # MixUp gives it back only in an event
+                learn.loss_func = loss_func
+            if not was_autocasting:
+                leave_autocast(device)
             raise
         finally:
             self.loop = outer

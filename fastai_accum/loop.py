@@ -109,6 +109,15 @@ class Loop:
                 raise ValueError(
                     f"This learner replaces Learner.{name}, which would be skipped. Move that code into a Callback."
                 )
+        if (
+            torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+            and torch.distributed.get_world_size() > 1
+        ):
+            raise ValueError(
+                "Distributed training is not supported: each process would weigh its micro-batches by its own "
+                "denominators. Train in one process."
+            )
         self.objective.check()
         self.filling.check(self)
         for finder in learn.cbs:

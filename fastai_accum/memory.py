@@ -68,7 +68,8 @@ class MemoryReport:
 
         header, *body = self._table()
         notes = "<br>".join(map(html.escape, self._notes()))
-        return f"<table><thead>{row(header, 'th')}</thead>{''.join(row(cells, 'td') for cells in body)}</table><p>{notes}</p>"
+        rows = "".join(row(cells, "td") for cells in body)
+        return f"<table><thead>{row(header, 'th')}</thead><tbody>{rows}</tbody></table><p>{notes}</p>"
 
     def plot(self, ax: Any = None) -> Any:
         "Draw the memory held over the update."
