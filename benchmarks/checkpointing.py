@@ -1,12 +1,12 @@
 """CheckpointActivations
 
 The deep network has 48 blocks of Linear, LayerNorm and GELU at width 256, and takes batches of 1,024 with SGD. Its peak
-leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit. The largest batches are from
-`learn.bs_find` with Adam: ResNet-50 and a U-Net on ResNet-18 at 64×64, and distilgpt2 at 64 tokens.
+leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit. The largest
+batches are from `learn.bs_find` with Adam: ResNet-50 and a U-Net on ResNet-18 at 64×64, and distilgpt2
+at 64 tokens.
 """
 
 import copy
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,12 +29,12 @@ class InSegments(nn.Module):
         return checkpoint_sequential(self.blocks, self.segments, x, use_reentrant=False)
 
 
-def start(seconds: list[float], _: Callback) -> None:
-    seconds.append(now())
+class Stopwatch(Callback):
+    def before_train(self) -> None:
+        self.seconds = -now()
 
-
-def stop(seconds: list[float], _: Callback) -> None:
-    seconds[-1] = now() - seconds[-1]
+    def after_train(self) -> None:
+        self.seconds += now()
 
 
 def deep_network() -> str:
@@ -57,9 +57,8 @@ def deep_network() -> str:
     seconds: dict[str, list[float]] = {name: [] for name in learners}
     for _ in range(4):
         for name, learn in learners.items():
-            learn.fit(
-                1, cbs=Callback(before_train=partial(start, seconds[name]), after_train=partial(stop, seconds[name]))
-            )
+            learn.fit(1, cbs=(watch := Stopwatch()))
+            seconds[name].append(watch.seconds)
     return table(
         ["", "peak", "time"],
         (

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .batches import RaggedError, count_samples, join, map_tensors, take_rows, tensors_in
+from .graphs import ends_in_a_mean
 from .losses import is_stock, loss_modules, loss_setting
 from .problems import Warnings
 from .replay import ModuleState, RandomState, leaving_no_trace
@@ -85,6 +86,7 @@ class Objective:
         self.doubt: str | None = None  # why the loss cannot be trusted to add up
         self.first_window = True
         self.splits_batches = self.was_probed = self.failed_in_loss = False
+        self.bypasses_pred: bool | None = None  # whether the loss also reads the model's attributes or hooks
         self._reading: Reading | None = None
         self.model_has_loss: bool | None = None
         self._model_changes_inputs = False
@@ -178,6 +180,19 @@ class Objective:
         self.failed_in_loss = True
         loss = self._read(self._reading or self._choose_reading(pred, yb, samples), trace, pred, yb, samples)
         self.failed_in_loss = False
+        if self.bypasses_pred is None and loss.requires_grad:
+            self.bypasses_pred = trace.bypasses(loss, tensors_in(pred))
+            unread = [
+                term
+                for term in trace.terms(loss)
+                if term.kind == "opaque" and trace.bypasses(term.value, tensors_in(pred))
+            ]
+            # The probe varies the predictions only, so it cannot test such a term.
+            if self.rescale == "auto" and not all(ends_in_a_mean(term.value) for term in unread):
+                self.doubt = (
+                    "The loss uses a value that the model computed but did not return, and that may not be a mean over "
+                    "samples. Return it from the model."
+                )
         return loss
 
     def whole_loss(self, pred: Any, yb: Sequence[Any], samples: int) -> tuple[Tensor, Count]:

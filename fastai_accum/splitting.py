@@ -47,7 +47,9 @@ class Splitting(Filling):
 
     def __init__(self, loop: Loop, sizing: Callable[[], Sizing], whole_loss: bool | None, pad_idx: int | None) -> None:
         self.loop, self.learn, self.window, self.objective = loop, loop.learn, loop.window, loop.objective
-        self.may_switch, self.is_whole = whole_loss is None, bool(whole_loss)
+        self.may_switch, self.must_switch = whole_loss is not False, bool(whole_loss)
+        # Any other loss first runs on one micro-batch, which shows whether the predictions are all that it uses.
+        self.is_whole = self.must_switch and is_stock(self.learn.loss_func)
         self._sizings = {True: sizing(), False: sizing()}  # validation needs far less memory
         self.trimming = None if pad_idx is None else Trimming(self.window, pad_idx)
         self.on_size: Callable[[int], None] = lambda size: None
@@ -174,8 +176,8 @@ class Splitting(Filling):
     @property
     def _is_on_trial(self) -> bool:
         "Whether the loss may yet turn out to be coupled. The whole loss cannot help one inside the model."
-        undecided = self.may_switch and not self.is_whole and not self.objective.model_has_loss
-        return undecided and not is_stock(self.learn.loss_func)
+        is_inside = self.objective.bypasses_pred or (self.objective.model_has_loss and not self.must_switch)
+        return self.may_switch and not self.is_whole and not is_inside and not is_stock(self.learn.loss_func)
 
     def _train(self, batch: SplitBatch, size: int) -> bool:
         pieces = self._pieces(batch, size)
@@ -214,7 +216,12 @@ class Splitting(Filling):
                     raise
                 self.is_whole = True  # it may take nothing but whole batches
                 return False
-            if on_trial and self._is_on_trial and (objective.doubt or "opaque" in window.kinds):
+            if self.must_switch and objective.bypasses_pred:
+                raise ValueError(
+                    "whole_loss=True sends gradient through the predictions only, but the loss also uses a value that "
+                    "the model did not return. Return it from the model."
+                )
+            if on_trial and self._is_on_trial and (self.must_switch or objective.doubt or "opaque" in window.kinds):
                 self.is_whole = True
                 return False
             if not self.is_whole and len(pieces) > 1:
@@ -253,13 +260,15 @@ class Splitting(Filling):
     @property
     def _validates_in_pieces(self) -> bool:
         learn, objective = self.learn, self.objective
-        if not len(learn.yb) or loss_setting(learn.loss_func, "reduction") == "none" or self.is_whole:
+        if (
+            not len(learn.yb)
+            or loss_setting(learn.loss_func, "reduction") == "none"
+            or self.is_whole
+            or self.must_switch
+        ):
             return False
-        return (
-            is_stock(learn.loss_func)
-            or bool(objective.model_has_loss)
-            or (objective.was_probed and not objective.doubt)
-        )
+        is_inside = objective.model_has_loss or objective.bypasses_pred
+        return is_stock(learn.loss_func) or bool(is_inside) or (objective.was_probed and not objective.doubt)
 
     def _validate(self, batch: SplitBatch, size: int) -> bool:
         pieces = self._pieces(batch, size)

@@ -163,6 +163,15 @@ class LossTrace(TorchFunctionMode):
 
         return not any(map(is_data, nodes_behind(tensor.grad_fn, stop_at=is_data)))
 
+    def bypasses(self, loss: Tensor, outputs: list[Tensor]) -> bool:
+        "Whether `loss` uses something that the model computed, other than through its `outputs`."
+        through, model_end = {output.grad_fn for output in outputs}, self._model_end or 0
+
+        def is_models(node: Any) -> bool:
+            return bool(node._sequence_nr() < model_end)
+
+        return any(is_models(node) and node not in through for node in nodes_behind(loss.grad_fn, stop_at=is_models))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _IS_PAUSED.get():

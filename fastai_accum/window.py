@@ -20,6 +20,7 @@ from .batches import Rows
 from .batchnorm import batchnorm_layers
 from .determinism import NoDropout
 from .events import CLOCKS, Events
+from .graphs import ends_in_a_mean
 from .losses import loss_modules
 from .objective import Objective
 from .parameters import optimized
@@ -56,14 +57,6 @@ class Piece:
 
 _NO_LOSS = torch.zeros(())
 _NO_CHANGES = AttributeChanges(torch.nn.Module())
-
-
-def _ends_in_a_mean(scalar: Tensor) -> bool:
-    node: Any = scalar.grad_fn
-    while node is not None and node.name().startswith(("Alias", "Clone", "Div", "Mul", "Neg", "ToCopy", "View")):
-        earlier = [step for step, _ in node.next_functions if step is not None]
-        node = earlier[0] if len(earlier) == 1 else None
-    return node is not None and node.name().startswith("Mean")
 
 
 class PassObserver(ABC):
@@ -290,7 +283,7 @@ class Window:
         added = [
             term for term in terms if term.kind == "opaque" and all(term.value is not known.value for known in own)
         ]
-        if self.splits and not all(_ends_in_a_mean(term.value) for term in added):
+        if self.splits and not all(ends_in_a_mean(term.value) for term in added):
             self.warnings.once(
                 "callback term",
                 "A callback changes the loss by something that is not a mean or a sum over samples, nor a penalty on "

@@ -130,6 +130,28 @@ def test_a_loss_that_takes_only_whole_batches():
     assert accumulation_error(mlp(), (randn(32, 5), randn(32, 3)), loss, [MicroBatch(4)], 16) < EXACT
 
 
+def with_side_term(reduce, bs, *cbs):
+    "A loss that reads a term off the model, as a VAE's often does."
+    learn = learner(ClassesFirst(), classes(), bs, F.cross_entropy, cbs)
+    learn.model.body[1].register_forward_hook(lambda layer, _, out: setattr(layer, "term", reduce(out.square())))
+    learn.loss_func = lambda pred, y: F.cross_entropy(pred, y) + 0.5 * learn.model.body[1].term
+    return learn
+
+
+@pytest.mark.parametrize("bs, filling", [(16, lambda: MicroBatch(5)), (4, lambda: AccumulateGradients(16))])
+def test_a_term_read_off_the_model_keeps_its_gradient_or_warns(bs, filling):
+    start, ours, reference = (
+        torch.manual_seed(0) and with_side_term(torch.mean, *rest) for rest in ([16], [bs, filling()], [16])
+    )
+    for learn in ours, reference:
+        learn.fit(2)
+    assert_same(ours, reference, start.model)
+    with pytest.warns(AccumulationWarning, match="did not return"):
+        with_side_term(torch.sum, bs, filling()).fit(1)
+    with pytest.raises(ValueError, match="did not return"):
+        with_side_term(torch.mean, 16, MicroBatch(4, whole_loss=True)).fit(1)
+
+
 def test_turning_the_whole_loss_off_warns():
     with pytest.warns(AccumulationWarning, match="does not add up"):
         learner(*PROBLEMS["real"](), 16, info_nce, [MicroBatch(4, whole_loss=False)]).fit(1)
@@ -166,8 +188,8 @@ def test_the_replay_has_the_same_dropout_and_moves_buffers_once():
     watch = Watch("after_pred", lambda learn: learn.pred.detach())
     learn = learner(Noting(), (randn(16, 5), randn(16, 3)), 16, info_nce, [MicroBatch(4, whole_loss=True), watch])
     learn.fit(1)
-    assert torch.equal(torch.cat(watch.seen[:4]), torch.cat(watch.seen[4:]))
-    assert not torch.equal(watch.seen[0] == 0, watch.seen[1] == 0) and learn.model.rows == 16
+    assert torch.equal(torch.cat(watch.seen[-8:-4]), torch.cat(watch.seen[-4:]))
+    assert not torch.equal(watch.seen[-1] == 0, watch.seen[-2] == 0) and learn.model.rows == 16
 
 
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(weight=WEIGHT), lambda pred, y: F.cross_entropy(pred, y).sqrt()])
