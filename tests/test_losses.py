@@ -55,7 +55,6 @@ def test_ctc(loss):
     assert accumulation_error(TimeFirst(), data, loss, n_inp=1, lr=0.01) < EXACT
 
 
-@pytest.mark.skipif(not hasattr(nn, "LinearCrossEntropyLoss"), reason="needs a newer torch")
 def test_linear_cross_entropy():
     loss = nn.LinearCrossEntropyLoss(4, 3, weight=WEIGHT, ignore_index=0).double()
     assert accumulation_error(mlp(4), classes(), loss) < EXACT
