@@ -1,6 +1,7 @@
 """Small float64 learners, and the comparison with plain fastai on real large batches."""
 
 import copy
+import gc
 from functools import partial
 from itertools import accumulate
 
@@ -162,6 +163,7 @@ class SkipValidation(Callback):
 
 def profiled_peak(run):
     "The most bytes that the CPU allocator held for `run` at once, as torch's profiler saw it."
+    gc.collect()  # or garbage from an earlier profile, freed during this one, would lower the count
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         run()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
