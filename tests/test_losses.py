@@ -20,7 +20,7 @@ from support import (
 )
 from torch import nn
 
-from fastai_accum import AccumulateGradients, AccumulationWarning
+from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch
 
 
 @pytest.mark.parametrize("opt, counts_are_tensors", [("sgd", True), ("adam", False)])
@@ -50,9 +50,11 @@ class TimeFirst(ClassesFirst):
 
 
 @pytest.mark.parametrize("loss", [nn.CTCLoss(), F.ctc_loss, nn.CTCLoss(reduction="sum")])
-def test_ctc(loss):
+@pytest.mark.parametrize("split", [False, True])
+def test_ctc(loss, split):
     data = randn(21, 7, 5), torch.randint(1, 3, (21, 3)), torch.randint(5, 8, (21,)), torch.randint(1, 4, (21,))
-    assert accumulation_error(TimeFirst(), data, loss, n_inp=1, lr=0.01) < EXACT
+    cbs, bs = ([MicroBatch(3)], 16) if split else ([AccumulateGradients(16)], 4)
+    assert accumulation_error(TimeFirst(), data, loss, cbs, bs, n_inp=1, lr=0.01) < EXACT
 
 
 def test_linear_cross_entropy():
