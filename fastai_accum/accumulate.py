@@ -14,7 +14,7 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.data.load import DataLoader
 
-from .batches import count_samples
+from .batches import samples_in
 from .callback import WindowCallback
 from .loop import Filling, Loop
 from .objective import Rescale
@@ -35,7 +35,7 @@ def _listed_batch_sizes(dl: Any) -> list[int] | None:
     if isinstance(sampler := getattr(dl, "batch_sampler", None), Sequence):
         return [len(indices) for indices in sampler]
     batches = dl.dataset if isinstance(dl, DataLoader) and not dl.shuffle else dl
-    return [count_samples(batch[:-1], batch[-1:]) for batch in batches] if isinstance(batches, Sequence) else None
+    return list(map(samples_in, batches)) if isinstance(batches, Sequence) else None
 
 
 class _Gathering(Filling):

@@ -24,7 +24,7 @@ from fastcore.basics import patch
 from torch import Tensor
 
 from .accumulate import AccumulateGradients
-from .batches import RaggedError, count_samples, join, map_leaves, take_rows
+from .batches import RaggedError, join, map_leaves, samples_in, take_rows
 from .callback import WindowCallback
 from .determinism import NoDropout
 from .losses import loss_setting
@@ -49,10 +49,6 @@ class AccumulationCheck:
         return "\n- ".join([verdict, *self.causes])
 
 # %% ../nbs/03_check.ipynb #1517cb8b
-def _size(batch: Any) -> int:
-    return count_samples(batch[:-1], batch[-1:])
-
-
 def _unshuffled(dl: Any, size: int) -> Any:
     if isinstance(dl, DataLoader):
         return dl.new(bs=size, shuffle=False, drop_last=False)
@@ -78,7 +74,7 @@ def _pad_alike(batches: list[Any], ignore_index: int) -> list[Any]:
 def _other_split(batches: list[Any], samples_at_once: int) -> list[Any]:
     "The same samples in micro-batches of another size: smaller, unless they are single already."
     whole, size = join(batches), samples_at_once // 2 or 2
-    return [take_rows(whole, slice(start, start + size)) for start in range(0, _size(whole), size)]
+    return [take_rows(whole, slice(start, start + size)) for start in range(0, samples_in(whole), size)]
 
 
 def _error(ours: list[Tensor], reference: list[Tensor]) -> float:
@@ -90,7 +86,7 @@ def _error(ours: list[Tensor], reference: list[Tensor]) -> float:
 def _stock_causes(learn: Any, stock: Any, others: list[Callback], batches: list[Any]) -> list[str]:
     "Why fastai's own accumulation is off, from what ours finds in the same window."
     ours = Rehearsal(learn, [*others, AccumulateGradients(n_batches=len(batches))], batches)
-    fix, samples = "use AccumulateGradients", sum(map(_size, batches))
+    fix, samples = "use AccumulateGradients", sum(map(samples_in, batches))
     causes = list(ours.warnings.given.values())
     if samples != stock.n_acc:
         causes.append(f"GradientAccumulation divides by n_acc={stock.n_acc}, but the window holds {samples}: {fix}.")
@@ -111,13 +107,13 @@ def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
     try:
         join([take_rows(batch, slice(0)) for batch in window.batches])
     except RaggedError:  # each batch was padded to a length of its own
-        samples = sum(map(_size, window.batches))
+        samples = sum(map(samples_in, window.batches))
         if getattr(dl, "bs" if isinstance(dl, DataLoader) else "batch_size", None):
             # Only the loader knows how to pad them together.
             with leaving_no_trace(next(learn.model.parameters()).device):
                 whole = next(iter(_unshuffled(dl, samples)))
-            stops = list(accumulate(map(_size, window.batches)))
-            batches = [take_rows(whole, slice(*rows)) for rows in pairwise([0, *stops]) if rows[0] < _size(whole)]
+            stops = list(accumulate(map(samples_in, window.batches)))
+            batches = [take_rows(whole, slice(*rows)) for rows in pairwise([0, *stops]) if rows[0] < samples_in(whole)]
         else:
             ignored = loss_setting(learn.loss_func, "ignore_index")
             batches = _pad_alike(window.batches, DEFAULT_IGNORE_INDEX if ignored is None else ignored)
@@ -135,7 +131,7 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
     one_batch = [twin for callback in ours if (twin := callback._for_reference(1))]
     with NoDropout():
         window = _rehearse_window(self, callbacks)
-        samples = sum(map(_size, window.batches))
+        samples = sum(map(samples_in, window.batches))
         if window.gradient is None:
             if not stock or not samples:
                 raise ValueError("A whole epoch made no update: the loader is empty, or every target is ignored.")

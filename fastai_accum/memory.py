@@ -10,7 +10,6 @@ import html
 import math
 import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +20,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
-from .batches import count_samples, take_rows, tensors_in
+from .batches import samples_in, take_rows, tensors_in
 from .budget import bytes_in, largest_fitting, read_bytes, show_bytes
 from .checkpointing import CheckpointActivations
 from .footprint import Footprint
@@ -116,12 +115,8 @@ def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, i
     return {name: (sizes[0], sizes[1], sizes[2], sizes[3]) for name, sizes in table.items()}
 
 
-def _size(batch: Sequence[Any]) -> int:
-    return count_samples(batch[:-1], batch[-1:])
-
-
 def _forecasts(learn: Any, callbacks: list[Callback]) -> dict[str, int]:
-    quarter = math.ceil(_size(first_batch(learn)) / 4)
+    quarter = math.ceil(samples_in(first_batch(learn)) / 4)
     techniques: dict[str, tuple[Callback, int]] = {
         f"MicroBatch({quarter})": (MicroBatch(quarter), 2),
         "CheckpointActivations()": (CheckpointActivations(), 2),
@@ -175,7 +170,7 @@ def bs_find(
     ]
 
     def cost(size: int) -> float:
-        larger = take_rows(batch, [row % _size(batch) for row in range(size)])
+        larger = take_rows(batch, [row % samples_in(batch) for row in range(size)])
         try:
             return Footprint(self, callbacks, [larger] * 2).peak + bytes_in(tensors_in(larger), device)
         except (RuntimeError, MemoryError) as error:
@@ -184,7 +179,7 @@ def bs_find(
             return math.inf
 
     dl = self.dls.train
-    if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * _size(batch))):
+    if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * samples_in(batch))):
         limit = "the device" if budget == math.inf else show_bytes(budget)
         raise ValueError(f"Not even one sample fits {limit}. {WHAT_TO_TRY}")
     return size

@@ -85,7 +85,7 @@ class Objective:
         self.ignore_index: int | None = None
         self.doubt: str | None = None  # why the loss cannot be trusted to add up
         self.first_window = True
-        self.splits_batches = self.was_probed = self.failed_in_loss = False
+        self.splits_batches = self.failed_in_loss = False
         self.bypasses_pred: bool | None = None  # whether the loss also reads the model's attributes or hooks
         self._reading: Reading | None = None
         self.model_has_loss: bool | None = None
@@ -97,6 +97,10 @@ class Objective:
     def device(self) -> torch.device:
         device: torch.device = next(self.learn.model.parameters()).device
         return device
+
+    @property
+    def was_probed(self) -> bool:
+        return self._calls > 0
 
     def check(self) -> None:
         "Refuse a loss function that does not fit the settings."
@@ -353,7 +357,7 @@ class Objective:
 
     def probe(self, xb: Sequence[Any], pred: Any, yb: Sequence[Any], samples: int) -> None:
         "Test the reading on this micro-batch if that is due, and set `doubt` if it fails."
-        self._calls, self.was_probed = self._calls + 1, True
+        self._calls += 1
         due = self.first_window or self._calls.bit_count() == 1 or (self._calls - 1).bit_count() == 1
         if not due or self.doubt:
             self._previous = None
