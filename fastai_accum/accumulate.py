@@ -6,106 +6,13 @@
 __all__ = ['AccumulateGradients']
 
 # %% ../nbs/01_accumulate.ipynb #cdc108b1
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
-
 from fastai.callback.core import Callback
-from fastai.callback.mixup import MixHandler
-from fastai.data.load import DataLoader
 
-from .batches import samples_in
 from .callback import WindowCallback
-from .loop import Filling, Loop
-from .objective import Rescale
-from .problems import plural, whole_number
-
-# %% ../nbs/01_accumulate.ipynb #16073622
-Size: TypeAlias = int | Callable[[float], float]
-_FEWEST_TO_MIX = 8
-
-
-def _batch_size(dl: Any) -> int | None:
-    size: int | None = dl.bs if isinstance(dl, DataLoader) else getattr(dl, "batch_size", None)
-    return size
-
-
-def _listed_batch_sizes(dl: Any) -> list[int] | None:
-    "The sizes of a loader's batches, where they can be read without loading anything."
-    if isinstance(sampler := getattr(dl, "batch_sampler", None), Sequence):
-        return [len(indices) for indices in sampler]
-    batches = dl.dataset if isinstance(dl, DataLoader) and not dl.shuffle else dl
-    return list(map(samples_in, batches)) if isinstance(batches, Sequence) else None
-
-
-class _Gathering(Filling):
-    "Fills a window with the loader's batches until it holds `size` of `unit`."
-
-    def __init__(self, unit: str, size: Size) -> None:
-        self.unit, self.schedule = unit, size if callable(size) else None
-        self.size = 1 if callable(size) else size
-        self.has_no_fixed_size = unit == "n_tokens" or callable(size)
-
-    def follow_schedule(self, progress: float) -> None:
-        if self.schedule:
-            if not 0 < (size := float(self.schedule(min(progress, 1.0)))) < math.inf:
-                raise ValueError(
-                    f"The schedule for {self.unit} gave {size} at {progress:.0%} of the fit. It must stay above 0."
-                )
-            self.size = max(1, round(size))
-
-    def _amount(self, batches: int, samples: int, tokens: int) -> int:
-        return {"n_batches": batches, "n_samples": samples, "n_tokens": tokens}[self.unit]
-
-    def capacity(self, samples: int, tokens: int) -> float:
-        return math.ceil(self.size / (self._amount(1, samples, tokens) or self.size))
-
-    def is_full(self, batches: int, samples: int, tokens: int) -> bool:
-        return self._amount(batches, samples, tokens) >= self.size
-
-    def updates_per_epoch(self, dl: Any) -> int | None:
-        if self.has_no_fixed_size:
-            return None
-        if self.unit == "n_batches" or _batch_size(dl):
-            return math.ceil(len(dl) / self.capacity(_batch_size(dl) or 1, 0))
-        if (sizes := _listed_batch_sizes(dl)) is None:
-            return None
-        updates = gathered = 0
-        for size in sizes:
-            updates += gathered == 0
-            gathered = 0 if gathered + size >= self.size else gathered + size
-        return updates
-
-    def check(self, loop: Loop) -> None:
-        dl = loop.learn.dls.train
-        size = _batch_size(dl)
-        self.follow_schedule(1.0)
-        if self.unit == "n_samples" and not self.schedule and size and self.size < size:
-            raise ValueError(
-                f"n_samples={self.size} is smaller than the batch size ({size}), so nothing would accumulate. "
-                f"To split each batch instead, use MicroBatch({self.size})."
-            )
-        if self.unit == "n_samples" and not self.schedule and size and self.size % size:
-            loop.warnings.once(
-                "rounding",
-                f"n_samples={self.size} is no multiple of the batch size ({size}), so each window is rounded up to "
-                f"{size * math.ceil(self.size / size)} samples.",
-            )
-        if self.is_full(1, size or 1, 0):
-            return
-        # By name: importing fastai's text package takes seconds.
-        if any(cls.__name__ == "LMDataLoader" for cls in type(dl).__mro__):
-            loop.warnings.once(
-                "streams",
-                "LMDataLoader lays out its text by batch size, so a window holds consecutive pieces of a few streams, "
-                "not the rows of a larger batch. To train on exactly those, load the large batch and use MicroBatch().",
-            )
-        if size and size < _FEWEST_TO_MIX and any(isinstance(callback, MixHandler) for callback in loop.learn.cbs):
-            loop.warnings.once(
-                "mixing",
-                f"MixUp and CutMix mix within a batch of only {plural(size, 'sample')}, so many are mixed with "
-                "themselves. To mix across the window, load the large batch and use MicroBatch().",
-            )
+from .gathering import Gathering, Size
+from .loop import Loop
+from .problems import whole_number
+from .reading import Rescale
 
 # %% ../nbs/01_accumulate.ipynb #d467c298
 class AccumulateGradients(WindowCallback):
@@ -132,16 +39,9 @@ class AccumulateGradients(WindowCallback):
         self._size, self._rescale = size if callable(size) else whole_number(self._unit, size), rescale
 
     def _configure(self, loop: Loop) -> None:
-        filling = _Gathering(self._unit, self._size)
-        loop.fill_with(filling)
-        learn = loop.learn
-
-        def capacity(samples: int, tokens: int) -> float:
-            return min(filling.capacity(_batch_size(learn.dl) or samples, tokens), int(learn.n_iter))
-
-        loop.window.capacity = capacity
-        loop.before_window.append(lambda: filling.follow_schedule(learn.pct_train))
-        loop.window.counts_tokens = self._unit == "n_tokens"
+        gathering = Gathering(loop.window, self._unit, self._size)
+        loop.fill_with(gathering)
+        loop.before_window.append(lambda: gathering.follow_schedule(loop.learn.pct_train))
         loop.objective.rescale = self._rescale
 
     def _for_reference(self, batches: int) -> Callback | None:

@@ -18,6 +18,8 @@ from .problems import whole_number
 class AccumulateBatchNorm(WindowCallback):
     "Have the model's BatchNorm layers take their statistics over each window."
 
+    _conflicts = ("ParallelTrainer",)
+
     def __init__(
         self,
         exact: bool = False,  # Replay each window until its statistics settle, instead of estimating them in one pass

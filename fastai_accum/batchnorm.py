@@ -80,10 +80,13 @@ class LayerStatistics:
             return site, site.estimate
         self._calls = self._calls + 1 if self._visit == position.visit else 1
         self._visit = position.visit
-        if len(self.sites) < self._calls:
-            self.sites.append(Site(_running_moments(layer, row.mean.dtype), position.keeps_rows))
-        site = self.sites[self._calls - 1]
+        site = self.site(layer, self._calls - 1, row.mean.dtype)
         return site, site.forward(position.index, row, position.micro_batches)
+
+    def site(self, layer: _BatchNorm, call: int, dtype: torch.dtype) -> Site:
+        while len(self.sites) <= call:
+            self.sites.append(Site(_running_moments(layer, dtype), self.position.keeps_rows))
+        return self.sites[call]
 
 
 def _running_moments(layer: _BatchNorm, dtype: torch.dtype) -> Moments | None:
@@ -104,9 +107,12 @@ class _AccumBatchNorm(_BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         statistics = self._statistics
         if statistics is None or not uses_batch_statistics(self):
-            return _BatchNorm.forward(self, input)  # not super(): timm's would add its activation twice
+            return self._stock_forward(input)
         output: Tensor = self._over_window(input, statistics)
         return output
+
+    def _stock_forward(self, x: Tensor) -> Tensor:
+        return _BatchNorm.forward(self, x)  # not super(): timm's would add its activation twice
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _over_window(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
@@ -153,11 +159,17 @@ class AccumBatchNorm2d(_AccumBatchNorm, nn.BatchNorm2d):
 class AccumBatchNorm3d(_AccumBatchNorm, nn.BatchNorm3d):
     "`nn.BatchNorm3d` that takes its statistics over the window while a learner accumulates."
 
+
+class _AccumSyncBatchNorm(_AccumBatchNorm, nn.SyncBatchNorm):
+    def _stock_forward(self, x: Tensor) -> Tensor:
+        return nn.SyncBatchNorm.forward(self, x)
+
 # %% ../nbs/internals/09_batchnorm.ipynb #2b7847c4
 _STOCK_CLASSES: dict[type, type] = {
     AccumBatchNorm1d: nn.BatchNorm1d,
     AccumBatchNorm2d: nn.BatchNorm2d,
     AccumBatchNorm3d: nn.BatchNorm3d,
+    _AccumSyncBatchNorm: nn.SyncBatchNorm,
 }
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -171,7 +183,7 @@ def _accumulating_class(stock: Any) -> type | None:
     "None for a class whose `forward` may do anything."
     if issubclass(stock, _AccumBatchNorm):
         return stock  # type: ignore[no-any-return]
-    for ours, base in list(_STOCK_CLASSES.items())[:3]:
+    for ours, base in list(_STOCK_CLASSES.items())[:4]:
         if stock is base:
             return ours
         is_timm = (stock.forward.__module__, stock.forward.__qualname__) == (

@@ -16,10 +16,10 @@ from .batches import map_tensors, tensors_in
 from .callback import WindowCallback
 from .loop import Loop
 from .padding import cut
+from .passes import Piece
 from .problems import whole_number
 from .replay import own_attributes
 from .rows import join_outputs
-from .window import Piece
 
 # %% ../nbs/12_bptt.ipynb #985d30ea
 def _detach_state(model: nn.Module) -> None:
@@ -63,7 +63,7 @@ class TruncateBPTT(WindowCallback):
         self._chunk = whole_number("chunk", chunk)
 
     def _configure(self, loop: Loop) -> None:
-        loop.divide, loop.window.splits = partial(_chunks, loop, self._chunk), True
+        loop.filling.divide, loop.window.splits = partial(_chunks, loop, self._chunk), True
 
     def _for_reference(self, batches: int) -> Callback:
         return self

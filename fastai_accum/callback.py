@@ -6,16 +6,20 @@
 __all__ = ['StageRunner', 'WindowCallback']
 
 # %% ../nbs/internals/26_callback.ipynb #8b1c49e8
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from fastai.callback.core import Callback
 from fastcore.basics import noop
 
+from .conflicts import refuse
 from .loop import Loop
 from .problems import Warnings
-from .replay import autocast_dtype, leave_autocast
+from .replay import autocast_dtype, leave_autocast, swapped
+from .replicas import Replicas
+from .shards import around_trainer, find_replicas
 
 # %% ../nbs/internals/26_callback.ipynb #39c949e8
 class StageRunner:
@@ -37,40 +41,58 @@ class StageRunner:
         if stage not in ("fit", "train", "validate"):
             type(learn)._with_events(learn, work, stage, cancel, final)
             return
-        outer, loss_func, device = loop, learn.loss_func, next(learn.model.parameters()).device
-        was_autocasting = autocast_dtype(device) is not None
         if loop is None or stage == "fit":
             loop = self._new_loop(stage)
         if stage == "fit" or loop.uses_window:
             work = partial({"fit": loop.fit, "train": loop.train, "validate": loop.validate}[stage], work)
-        try:
-            self.loop = loop
+        with ExitStack() as stack:
+            stack.enter_context(swapped(self, loop=loop))
+            stack.enter_context(_tidy_after_error(learn, stage))
+            if stage == "fit":
+                stack.enter_context(around_trainer(learn, loop.window.batchnorm.allows_sync))
             type(learn)._with_events(learn, work, stage, cancel, final)
-        except BaseException:
-            # MixUp and MixedPrecision undo these only in events.
-            if stage == "train":
-                learn.loss_func = loss_func
-            if not was_autocasting:
-                leave_autocast(device)
-            raise
-        finally:
-            self.loop = outer
+        if stage == "train" and loop.uses_window and loop.is_real_fit:
+            loop.bookmark.write()
 
     def _new_loop(self, stage: str) -> Loop:
-        loop = Loop(self.learn, self.warnings, is_fit=stage == "fit")
-        for callback in self.learn.cbs:
-            if isinstance(callback, WindowCallback) and callback.run:
-                loop.uses_window |= callback._uses_window
-                callback._configure(loop)
-        if loop.is_fit and loop.uses_window:
+        learn, is_fit = self.learn, stage == "fit"
+        ours = [callback for callback in learn.cbs if isinstance(callback, WindowCallback) and callback.run]
+        uses_window = any(callback._uses_window for callback in ours)
+        is_shared = is_fit and uses_window and "_is_rehearsal" not in vars(learn)
+        loop = Loop(learn, self.warnings, find_replicas(learn) if is_shared else Replicas(), is_fit)
+        loop.uses_window = uses_window
+        for callback in ours if is_fit else ():
+            refuse(
+                learn, type(callback).__name__, *callback._conflicts, *["GradientAccumulation"] * callback._uses_window
+            )
+        for callback in ours:
+            callback._configure(loop)
+        if is_fit and uses_window:
             loop.prepare_fit()
         return loop
+
+
+@contextmanager
+def _tidy_after_error(learn: Any, stage: str) -> Iterator[None]:
+    "fastai, MixUp and MixedPrecision undo these only in events."
+    loss_func, device = learn.loss_func, next(learn.model.parameters()).device
+    was_autocasting = autocast_dtype(device) is not None
+    try:
+        yield
+    except BaseException:
+        if stage == "train":
+            learn.loss_func = loss_func
+            learn.opt.zero_grad()
+        if not was_autocasting:
+            leave_autocast(device)
+        raise
 
 # %% ../nbs/internals/26_callback.ipynb #5e617b47
 class WindowCallback(Callback):
     "A callback that works by configuring the loop, so that its place among the others does not matter."
 
     _uses_window = True
+    _conflicts: tuple[str, ...] = ()  # the names of fastai's callbacks that it is refused with
 
     @property
     def learn(self) -> Any:

@@ -27,6 +27,7 @@ from .accumulate import AccumulateGradients
 from .batches import RaggedError, join, map_leaves, samples_in, take_rows
 from .callback import WindowCallback
 from .determinism import NoDropout
+from .gathering import batch_size
 from .losses import loss_setting
 from .meter import is_out_of_memory
 from .problems import plural
@@ -108,7 +109,7 @@ def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
         join([take_rows(batch, slice(0)) for batch in window.batches])
     except RaggedError:  # each batch was padded to a length of its own
         samples = sum(map(samples_in, window.batches))
-        if getattr(dl, "bs" if isinstance(dl, DataLoader) else "batch_size", None):
+        if batch_size(dl):
             # Only the loader knows how to pad them together.
             with leaving_no_trace(next(learn.model.parameters()).device):
                 whole = next(iter(_unshuffled(dl, samples)))

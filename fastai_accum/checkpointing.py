@@ -6,6 +6,7 @@
 __all__ = ['CheckpointPlan', 'CheckpointActivations']
 
 # %% ../nbs/10_checkpointing.ipynb #757d42ca
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,11 +17,13 @@ from torch import nn
 from .blocks import outermost, select
 from .budget import read_bytes, show_bytes
 from .callback import WindowCallback
+from .ddp import unwrapped
 from .footprint import Footprint
 from .loop import Loop
 from .placement import Profile, Segment, checkpointed
 from .problems import plural
 from .rehearsal import gradient_callbacks, understudy
+from .sizing import bucket_bytes
 
 # %% ../nbs/10_checkpointing.ipynb #ce04e89c
 def _profile(learn: Any, callbacks: list[Callback]) -> Profile | None:
@@ -92,6 +95,7 @@ class CheckpointActivations(WindowCallback):
     "Recompute parts of the model during backward, for the length of a fit."
 
     _uses_window = False
+    _conflicts = ("ParallelTrainer",)
 
     def __init__(
         self,
@@ -109,7 +113,7 @@ class CheckpointActivations(WindowCallback):
         if not loop.is_fit:
             return
         learn = self.learn
-        named = [] if self._modules is None else select(learn.model, self._modules, "modules")
+        named = [] if self._modules is None else select(unwrapped(learn.model), self._modules, "modules")
         others = [callback for callback in gradient_callbacks(learn) if callback is not self]
         if (profile := _profile(learn, others)) is None:
             return
@@ -121,13 +125,19 @@ class CheckpointActivations(WindowCallback):
                     f"modules={self._modules!r} holds nothing that the model calls. See model.named_modules()."
                 )
         elif self._memory:
-            segments = _cheapest_within(self._memory, learn, others, profile)
+            segments = _cheapest_within(self._memory - bucket_bytes(learn), learn, others, profile)
         else:
             segments = min(profile.plans(), key=profile.peak)
-        names = {module: name for name, module in learn.model.named_modules()}
-        spans = [" to ".join(dict.fromkeys([names[segment[0]], names[segment[-1]]])) for segment in segments]
+        names = {module: name for name, module in unwrapped(learn.model).named_modules()}
+        named = [[names[module] for module in segment] for segment in segments]
+        spans = [" to ".join(dict.fromkeys([segment[0], segment[-1]])) for segment in named]
         self.plan = CheckpointPlan(spans, profile.total, profile.peak(segments))
-        loop.during_fit.append(partial(checkpointed, learn.model, segments))
+        loop.during_fit.append(partial(self._checkpointed, named))
+
+    def _checkpointed(self, segments: list[list[str]]) -> AbstractContextManager[None]:
+        "By name, since a callback may replace modules in `before_fit`."
+        model = unwrapped(self.learn.model)
+        return checkpointed(model, [tuple(map(model.get_submodule, segment)) for segment in segments])
 
     def _for_reference(self, batches: int) -> Callback:
         return CheckpointActivations() if self._memory else self  # it changes no gradient, and helps one batch fit

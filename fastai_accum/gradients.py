@@ -20,10 +20,11 @@ from torch import Tensor
 from .batches import count_samples, map_tensors, take_rows, tensors_in
 from .batchnorm import batchnorm_layers, uses_batch_statistics
 from .callback import WindowCallback
-from .events import swapped
 from .loop import Loop
 from .problems import whole_number
 from .rehearsal import first_batch
+from .replay import swapped
+from .replicas import Replicas
 from .window import PassObserver
 
 # %% ../nbs/13_gradients.ipynb #db00dd68
@@ -70,26 +71,29 @@ def per_sample_grads(
 class _NoiseEstimate(PassObserver):
     "With n samples, a gradient's squared length is that of the true one plus variance / n, on average."
 
-    def __init__(self, scales: list[float], smoothing: float) -> None:
-        self.scales, self.smoothing = scales, smoothing
+    def __init__(self, scales: list[float], smoothing: float, replicas: Replicas) -> None:
+        self.scales, self.smoothing, self.replicas = scales, smoothing, replicas
         self.variance = self.signal = 0.0
 
     def begin_pass(self) -> None:
         self.squares: Tensor | float = 0.0
         self.sizes: list[int] = []
 
-    def note(self, gradient: Tensor) -> None:
-        self.squares = self.squares + _squared_length(gradient)
+    def note(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.squares = self.squares + _squared_length(gradient)
 
     def went_backward(self, samples: int) -> None:
         self.sizes.append(samples)
 
-    def finish(self, gradients: list[Tensor], to_true_scale: Tensor | float) -> None:
-        if len(self.sizes) < 2:
+    def finish(self, gradients: list[Tensor], correction: float, loss_scale: Tensor | float) -> None:
+        unit = float(loss_scale) ** -2
+        shares = self.replicas.exchange((self.sizes, unit * correction**2 * float(self.squares)))
+        if len(sizes := [size for own, _ in shares for size in own]) < 2:
             return
-        samples, unit = sum(self.sizes), float(to_true_scale) ** 2
-        whole, parts = unit * float(sum(map(_squared_length, gradients))), unit * float(self.squares)
-        signal = (whole - parts) / (1 - sum((size / samples) ** 2 for size in self.sizes))
+        samples, parts = sum(sizes), sum(squares for _, squares in shares)
+        whole = unit * float(sum(map(_squared_length, gradients)))
+        signal = (whole - parts) / (1 - sum((size / samples) ** 2 for size in sizes))
         if abs(signal) < float("inf"):  # not after a float16 overflow
             self.signal = self.smoothing * self.signal + signal
             self.variance = self.smoothing * self.variance + samples * (whole - signal)
@@ -123,7 +127,10 @@ class GradientNoiseScale(WindowCallback):
         if not loop.window.splits:
             raise ValueError("GradientNoiseScale compares micro-batches. Add AccumulateGradients or MicroBatch.")
         self.noise_scales = []
-        estimate, hooks = _NoiseEstimate(self.noise_scales, self._smoothing), ExitStack()
+        estimate, hooks = _NoiseEstimate(self.noise_scales, self._smoothing, loop.replicas), ExitStack()
+
+        if state := loop.bookmark.keep("noise", lambda: [estimate.signal, estimate.variance]):
+            estimate.signal, estimate.variance = state
 
         def watch_parameters() -> None:
             hooks.close()

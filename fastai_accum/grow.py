@@ -18,6 +18,7 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 
+from .bookmark import Bookmark
 from .callback import WindowCallback
 from .growth import Grow, WarmUp, grow_model
 from .loop import Loop
@@ -27,7 +28,10 @@ from .problems import plural, whole_number
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
-    order = 55  # after Recorder, whose validation loss a plateau is judged by
+    order = -5  # a plateau is judged before any callback can save the epoch
+    _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
+    _stateattrs = ("_bookmark",)
+    _bookmark: Bookmark | None = None  # of a fit that is watching for a plateau
 
     def __init__(
         self,
@@ -54,8 +58,7 @@ class GrowNetwork(WindowCallback):
             raise ValueError(f"at={self._due} would grow again within warmup={warmup}. Space them further apart.")
         self._patience, self._min_delta = whole_number("patience", patience), min_delta
         self._times = whole_number("times", times)
-        self._updates, self._best = 0, math.inf
-        self._stalled: int | None = None  # None unless a fit is watching for a plateau
+        self._updates, self._best, self._stalled = 0, math.inf, 0
         self.grown_at: list[int] = []  # The updates, counted over all fits, after which the model grew
 
     def _configure(self, loop: Loop) -> None:
@@ -65,7 +68,6 @@ class GrowNetwork(WindowCallback):
     @contextmanager
     def _growing(self, loop: Loop) -> Iterator[None]:
         warm_up: WarmUp | None = None
-        left = 0
 
         def end_warm_up() -> None:
             nonlocal warm_up
@@ -74,31 +76,45 @@ class GrowNetwork(WindowCallback):
             warm_up = None
 
         def before_window() -> None:
-            nonlocal warm_up, left
+            nonlocal warm_up
             while not loop.is_aside and not warm_up and self._due and self._due[0] <= self._updates:
-                warm_up, left = self._grow_now(loop), self._warmup
+                warm_up = self._grow_now(loop)
                 if self._dl is not None:
                     loop.train_aside(self._dl, self._warmup)
             if warm_up:
                 warm_up.before_window()
 
         def after_window() -> None:
-            nonlocal left
             self._updates += not loop.is_aside
             if warm_up:
                 warm_up.after_step()
-                if not (left := left - 1):
+                if not warm_up.updates_left:
                     end_warm_up()
 
-        self._skip_to(loop)
+        def describe() -> dict[str, Any]:
+            state = {
+                "updates": self._updates,
+                "grown_at": list(self.grown_at),
+                "warm_up": warm_up and warm_up.describe(),
+            }
+            return state | {
+                "best": self._best,
+                "stalled": self._stalled,
+                "is_due": self._on_plateau and bool(self._due),
+            }
+
         loop.freezer.still_the_users()
         loop.before_window.insert(0, before_window)
         loop.after_window.append(after_window)
-        self._best, self._stalled = math.inf, 0 if self._on_plateau else None
+        self._best, self._stalled, self._bookmark = math.inf, 0, loop.bookmark if self._on_plateau else None
+        if state := loop.bookmark.keep("growth", describe):
+            warm_up = self._resume(loop, state)
+        else:
+            self._skip_to(loop)
         try:
             yield
         finally:
-            self._stalled = None
+            self._bookmark = None
             end_warm_up()
         if self._due and not self._on_plateau:
             loop.warnings.once(
@@ -107,8 +123,16 @@ class GrowNetwork(WindowCallback):
                 "the model did not grow there. at counts optimizer steps, not batches. Another fit counts on.",
             )
 
+    def _resume(self, loop: Loop, state: dict[str, Any]) -> WarmUp | None:
+        self._updates, self.grown_at = state["updates"], list(state["grown_at"])
+        if self._on_plateau:
+            self._best, self._stalled, self._due = state["best"], state["stalled"], [self._updates] * state["is_due"]
+        else:
+            self._due = [point for point in self._due if point >= self._updates]
+        return WarmUp.resumed(self.learn, loop.freezer, state["warm_up"]) if state["warm_up"] else None
+
     def _skip_to(self, loop: Loop) -> None:
-        "A resumed fit's model has already grown as often as was due."
+        "Without a bookmark, the model is taken to have grown as often as was due."
         if self._updates or not (skipped := loop.skipped_updates()):
             return
         self._updates, self.grown_at = skipped, [point for point in self._due if point < skipped]
@@ -129,12 +153,12 @@ class GrowNetwork(WindowCallback):
             if isinstance(saver, SaveModelCallback) and not (saver.every_epoch or saver.at_end):
                 saver.best = math.inf if saver.comp(0, 1) else -math.inf
                 saver._save(saver.fname)
-        return WarmUp(learn, loop.freezer, new, old_modules) if self._warmup else None
+        return WarmUp(learn, loop.freezer, new, old_modules, self._warmup) if self._warmup else None
 
     def after_epoch(self) -> None:
-        if self._stalled is None or self._due or len(self.grown_at) >= self._times:
+        if self._bookmark is None or self._due or len(self.grown_at) >= self._times:
             return
-        record = dict(zip(self.learn.recorder.metric_names[1:], self.learn.recorder.values[-1], strict=False))
+        record = dict(zip(self.learn.recorder.metric_names, self.learn.recorder.log, strict=False))
         if (loss := record.get("valid_loss")) is None:
             return
         self._best, self._stalled = (
@@ -142,6 +166,7 @@ class GrowNetwork(WindowCallback):
         )
         if self._stalled >= self._patience:
             self._due, self._stalled = [self._updates], 0
+        self._bookmark.write()
 
 # %% ../nbs/06_grow.ipynb #3d523e1b
 @patch  # type: ignore[untyped-decorator]

@@ -18,7 +18,10 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from .batchnorm import batchnorm_layers
+from .blocks import is_a
+from .ddp import find_wrapper, make_equal, unwrapped, wrap_again
 from .parameters import Freezer, regroup, state_of
+from .replay import swapped
 from .surgery import ORIGINS, corner
 
 # %% ../nbs/internals/34_growth.ipynb #de9b3026
@@ -69,14 +72,17 @@ def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
     "Returns the new parameters, each with the one that it widens, if any."
     shapes = {parameter: parameter.shape for parameter in learn.model.parameters()}
     old_buffers, groups = set(learn.model.buffers()), len(learn.opt.param_lists)
-    like = next(iter(shapes))
+    like, wrapper = next(iter(shapes)), find_wrapper(learn.model)
     with _undone_on_error(learn):
-        result = grow(learn.model)
+        result = grow(unwrapped(learn.model))
         if result is not None and not isinstance(result, nn.Module):
             raise ValueError(
                 f"grow returned a {type(result).__name__}. Return the new model, or None after changing it in place."
             )
-        learn.model = learn.model if result is None else result
+        if result is not None and unwrapped(learn.model) is learn.model:
+            learn.model = result
+        elif result is not None:
+            (wrapper or learn.model).module = result
         now = set(learn.model.parameters())
         new = {parameter: ORIGINS.get(parameter) for parameter in now - shapes.keys()}
         if any(parameter.shape != shapes[parameter] for parameter in now & shapes.keys()):
@@ -93,7 +99,14 @@ def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
             raise ValueError("grow widened one use of a tied weight. Tie the other to the widened parameter as well.")
         for tensor in [*new, *(set(learn.model.buffers()) - old_buffers)]:
             tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
-        sources = regroup(learn, set(new))
+        if wrapper:
+            make_equal(wrapper)
+        # The splitter was written for the model that the learner was given.
+        is_wrapped_for_fit = any(is_a(callback, "DistributedTrainer", "ParallelTrainer") for callback in learn.cbs)
+        with swapped(learn, model=unwrapped(learn.model) if is_wrapped_for_fit else learn.model):
+            sources = regroup(learn, set(new))
+    if wrapper:
+        wrap_again(wrapper)
     for parameter in new:
         ORIGINS.pop(parameter, None)
     if len(sources) != groups:
@@ -107,12 +120,13 @@ def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
 
 # %% ../nbs/internals/34_growth.ipynb #bf7309c2
 class WarmUp:
-    "Holds everything still but what is `new`."
+    "Holds everything still but what is `new`, for `updates` updates."
 
     def __init__(
-        self, learn: Any, freezer: Freezer, new: dict[Tensor, Tensor | None], old_modules: set[nn.Module]
+        self, learn: Any, freezer: Freezer, new: dict[Tensor, Tensor | None], old_modules: set[nn.Module], updates: int
     ) -> None:
-        self.learn, self.freezer = learn, freezer
+        self.learn, self.freezer, self.updates_left = learn, freezer, updates
+        self._old_shapes = {parameter: None if old is None else list(old.shape) for parameter, old in new.items()}
         freezer.hold("warm-up", (parameter for parameter in learn.model.parameters() if parameter not in new))
         self._norms = [layer for layer in batchnorm_layers(learn.model).values() if layer in old_modules]
         self._stilled: set[nn.Module] = set()
@@ -127,6 +141,23 @@ class WarmUp:
                     if isinstance(value, Tensor) and value.shape == parameter.shape:
                         self._corners.append((parameter, name, where, value.detach()[where].clone()))
 
+    def describe(self) -> dict[str, Any]:
+        model = unwrapped(self.learn.model)
+        return {
+            "updates": self.updates_left,
+            "new": {name: self._old_shapes[p] for name, p in model.named_parameters() if p in self._old_shapes},
+            "norms": [name for name, layer in batchnorm_layers(model).items() if layer in self._norms],
+        }
+
+    @classmethod
+    def resumed(cls, learn: Any, freezer: Freezer, state: dict[str, Any]) -> "WarmUp":
+        model = unwrapped(learn.model)
+        new: dict[Tensor, Tensor | None] = {
+            model.get_parameter(name): None if shape is None else torch.empty(shape, device="meta")
+            for name, shape in state["new"].items()
+        }
+        return cls(learn, freezer, new, set(map(model.get_submodule, state["norms"])), state["updates"])
+
     def before_window(self) -> None:
         for layer in self._norms:  # each epoch puts them back into training mode
             if layer.training:
@@ -134,6 +165,7 @@ class WarmUp:
                 layer.training = False
 
     def after_step(self) -> None:
+        self.updates_left -= 1
         for parameter, name, where, values in self._corners:
             target = parameter if name is None else state_of(self.learn.opt, parameter).get(name)
             if target is not None:

@@ -14,12 +14,14 @@ from .loop import Loop
 from .problems import whole_number
 from .sizing import AutoSizing, Sizing
 from .splitting import Splitting
+from .trimming import Trimming
 
 # %% ../nbs/05_micro_batch.ipynb #32cf00ad
 class MicroBatch(WindowCallback):
     "Split each batch into micro-batches, and make the update that the whole batch would give."
 
     _fills = True
+    _conflicts = ("TensorBoardProjectorCallback",)
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class MicroBatch(WindowCallback):
         def sizing() -> Sizing:
             return Sizing(self._size) if self._size else AutoSizing(self._memory)
 
-        splitting = Splitting(loop, sizing, self._whole_loss, self._pad_idx)
+        trimming = None if self._pad_idx is None else Trimming(loop.window, self._pad_idx)
+        splitting = Splitting(loop.window, sizing, self._whole_loss, trimming)
         splitting.on_size = lambda size: vars(self).update(micro_size=size)
         loop.fill_with(splitting)

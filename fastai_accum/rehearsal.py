@@ -15,14 +15,15 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback, CancelFitException, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.progress import ProgressCallback
 from fastai.data.load import DataLoader
 from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 from torch import Tensor, nn
 
 from .batches import count_samples, map_tensors, tensors_in
+from .blocks import is_a
 from .callback import StageRunner, WindowCallback
+from .ddp import passing_through, refuse_sharding
 from .events import CLOCKS
 from .losses import loss_modules
 from .parameters import optimized
@@ -40,15 +41,17 @@ _GRADIENT_EVENTS = (
     "after_backward",
     "before_step",
 )
+# The last of them would round the weights to half precision for good.
+_LEFT_OUT = (*CLOCKS, "ProgressCallback", "DistributedTrainer", "NonNativeMixedPrecision")
 
 
 def gradient_callbacks(learn: Any) -> list[Callback]:
-    "The learner's callbacks, less those that keep time, log or save."
+    "The learner's callbacks, less those that keep time, log, save or distribute."
 
     def matters(callback: Callback) -> bool:
         if isinstance(callback, WindowCallback | TrainEvalCallback):
             return True
-        reports = isinstance(callback, (*CLOCKS, ProgressCallback)) or getattr(callback, "remove_on_fetch", False)
+        reports = is_a(callback, *_LEFT_OUT) or getattr(callback, "remove_on_fetch", False)
         return not reports and any(hasattr(callback, event) for event in _GRADIENT_EVENTS)
 
     return [callback for callback in learn.cbs if matters(callback)]
@@ -109,7 +112,8 @@ class _Loaders:
 @contextmanager
 def understudy(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[Any]:
     "A learner that trains `learn`'s model on `dl`, with an optimizer that does nothing and no validation."
-    with _borrowed(learn, dl) as parameters:
+    refuse_sharding(learn.model)
+    with _borrowed(learn, dl) as parameters, passing_through(learn.model):
         twin = copy.copy(learn)
         for name, value in list(vars(twin).items()):
             if isinstance(value, Callback | StageRunner) or name in _REPLACED:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from .blocks import outermost, repeated_blocks, select
 from .budget import bytes_in, show_bytes
 from .callback import WindowCallback
+from .ddp import unwrapped
 from .loop import Loop
 from .parameters import drop_state, move_state
 from .problems import whole_number
@@ -75,6 +76,8 @@ class RotationForecast:
 class RotateLayers(WindowCallback):
     "Train only `fraction` of the layers' parameters, drawn anew every `every` updates."
 
+    _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
+
     def __init__(
         self,
         fraction: float,  # The most that trains at once, as a share of the layers' parameters
@@ -104,6 +107,7 @@ class RotateLayers(WindowCallback):
 
     def _units(self, model: nn.Module, is_trainable: Callable[[Tensor], bool]) -> tuple[list[set[Tensor]], float]:
         "The sets of parameters that take turns, and how many values may train at once."
+        model = unwrapped(model)
         chosen = repeated_blocks(model) if self._layers is None else select(model, self._layers, "layers")
         layers = outermost([layer for layer in chosen if isinstance(layer, nn.Module)])
         inside = {module for layer in layers for module in layer.modules()}
@@ -131,7 +135,12 @@ class RotateLayers(WindowCallback):
 
     @contextmanager
     def _rotating(self, loop: Loop) -> Iterator[None]:
-        learn, updates = self.learn, self._updates or loop.skipped_updates()
+        learn, updates = self.learn, 0
+        if state := loop.bookmark.keep("rotation", lambda: {"updates": updates, "seed": self._seed}):
+            updates, self._seed = state["updates"], state["seed"]
+        else:
+            updates = self._updates or loop.skipped_updates()
+        self._seed = loop.replicas.exchange(self._seed)[0]
         rotated: set[Tensor] = set()
         resting: set[Tensor] = set()
         draws: Iterator[set[Tensor]] | None = None
@@ -161,9 +170,10 @@ class RotateLayers(WindowCallback):
             was_resting, resting = resting, rotated - next(draws)
             loop.freezer.hold("rotation", resting)
             for parameter in resting - was_resting:
-                move_state(learn.opt, parameter, torch.device("cpu")) if self._park else drop_state(
-                    learn.opt, parameter
-                )
+                if self._park:
+                    move_state(learn.opt, parameter, torch.device("cpu"))
+                else:
+                    drop_state(learn.opt, parameter)
             for parameter in (was_resting - resting) & rotated if self._park else ():
                 move_state(learn.opt, parameter, parameter.device)
 

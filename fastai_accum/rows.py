@@ -17,17 +17,18 @@ from torch import Tensor, nn
 
 from .batches import Rows, map_leaves, map_tensors, take_rows, tensors_in
 from .batchnorm import batchnorm_layers
+from .blocks import is_a
 from .padding import cut
+from .passes import Piece
 from .problems import Warnings
 from .replay import AttributeChanges, ModuleState, leaving_no_trace, set_attributes
-from .window import Piece
 
 # %% ../nbs/internals/28_rows.ipynb #77811a8f
 def recurrent_cores(model: nn.Module) -> list[Any]:
-    "fastai's AWD-LSTMs that keep their state between batches. By name: importing its text package takes seconds."
+    "fastai's AWD-LSTMs that keep their state between batches."
 
     def named(name: str, root: nn.Module) -> list[nn.Module]:
-        return [module for module in root.modules() if any(cls.__name__ == name for cls in type(module).__mro__)]
+        return [module for module in root.modules() if is_a(module, name)]
 
     resetting = [core for encoder in named("SentenceEncoder", model) for core in named("AWD_LSTM", encoder)]
     return [core for core in named("AWD_LSTM", model) if core not in resetting]

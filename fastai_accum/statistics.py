@@ -7,7 +7,7 @@ __all__ = ['Moments', 'pool', 'Site']
 
 # %% ../nbs/internals/08_statistics.ipynb #e687872f
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ _FORWARD_WEIGHT, _FORWARD_MOMENTUM = 1.0, 0.5
 _BACKWARD_WEIGHT, _BACKWARD_MOMENTUM = 4.0, 0.3
 _RUNNING_WEIGHT = 0.25  # for running statistics, which may come from other data
 _ROWS_BEFORE_POOLING = 32
+_POOLED, _OTHERS = -1, -2  # keys of the rows that stand for earlier micro-batches, and for the other processes
 
 
 class Moments(NamedTuple):
@@ -83,7 +84,7 @@ class Site:
             self.estimate = Moments(mean, variance.clamp(min=0), size)
         self.rows[index] = row
         if not self.keeps_rows and len(self.rows) > _ROWS_BEFORE_POOLING:
-            self.rows = {-1: pool(self.rows.values())}
+            self.rows = {_POOLED: pool(self.rows.values())}
         return self.estimate
 
     def _first_estimate(self, row: Moments) -> Moments:
@@ -113,6 +114,37 @@ class Site:
                 alpha=_BACKWARD_WEIGHT,
             )
         return total / (self._sums_size + _BACKWARD_WEIGHT * self._window_size)
+
+    def own_share(self, to_true_scale: Tensor | float) -> tuple[Tensor, float, float]:
+        "This process's mean, variance and any sums, stacked; their size; and a full window's."
+        own = pool(row for index, row in self.rows.items() if index != _OTHERS)
+        sums = [row for index, row in self.sum_rows.items() if index != _OTHERS] if self.keeps_rows else [self.sums]
+        self.sums = torch.stack(present).sum(0) if (present := [row for row in sums if row is not None]) else None
+        rows = [own.mean, own.variance, *(() if self.sums is None else self.sums * to_true_scale)]
+        return torch.stack(rows), own.size, self._window_size
+
+    def add_others(self, shares: list[tuple[Tensor, float, float]], to_true_scale: Tensor | float) -> None:
+        "Complete the window with the other processes' shares."
+        others = pool(Moments(rows[0], rows[1], size) for rows, size, _ in shares)
+        if not self.has_own_rows:  # no micro-batch here has called the layer
+            self.estimate, self._window_size, self.sums = others, 0.0, None
+        self.rows[_OTHERS], self._window_size = others, max(self._window_size, *(size for _, _, size in shares))
+        if sums := [rows[2:] for rows, _, _ in shares if len(rows) > 2]:
+            self.sum_rows[_OTHERS] = theirs = torch.stack(sums).sum(0) / to_true_scale
+            self.sums = theirs if self.sums is None else self.sums + theirs
+
+    @property
+    def has_own_rows(self) -> bool:
+        return bool(self.rows.keys() - {_OTHERS})
+
+    def describe(self) -> dict[str, Any]:
+        "What one window passes on to the next."
+        prior = None if self._prior is None else list(self._prior)
+        return {"prior": prior, "weight": self._prior_weight, "sums": self._prior_sums}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self._prior = None if state["prior"] is None else Moments(*state["prior"])
+        self._prior_weight, self._prior_sums = state["weight"], state["sums"]
 
     def finish(self, window: Moments, to_true_scale: Tensor | float) -> None:
         "Move the priors towards a finished window whose moments are `window`."

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['Count', 'Kind', 'Key', 'READS_ARE_FREE', 'SUMS', 'SAMPLES', 'as_count', 'nonzero', 'Term', 'total', 'Tally',
-           'WindowLoss', 'GradientWeights']
+           'add_totals', 'WindowLoss', 'GradientWeights']
 
 # %% ../nbs/internals/02_terms.ipynb #f14635c4
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -94,6 +94,18 @@ class Tally:
             self.layouts.add(sum(key not in (SUMS, SAMPLES) for key, _, _ in keyed))
         return keyed
 
+    def read_totals(self) -> dict[Key, float]:
+        "This waits for the device, so it belongs at the window's end."
+        return {key: float(count) for key, count in self.totals.items()}
+
+
+def add_totals(totals: Sequence[dict[Key, float]], samples: Sequence[int]) -> dict[Key, float]:
+    "The denominators that are not zero, of a window whose parts have these."
+    same_for_all = {SUMS: 1.0, SAMPLES: float(sum(samples))}
+    keys = dict.fromkeys(key for part in totals for key in part)
+    summed = {key: same_for_all.get(key, sum(part.get(key, 0.0) for part in totals)) for key in keys}
+    return {key: count for key, count in summed.items() if count}
+
 
 class WindowLoss(Tally):
     "The value that the loss would have had on the window as one batch."
@@ -118,6 +130,25 @@ class WindowLoss(Tally):
     def value(self) -> Tensor:
         return total([numerator / nonzero(self.totals[key]) for key, numerator in self.numerators.items()])
 
+    def read(self) -> tuple[Any, ...]:
+        "In plain numbers, for another process."
+        numerators = {key: (float(numerator), numerator.dtype) for key, numerator in self.numerators.items()}
+        return numerators, self.read_totals(), self.samples, self.layouts
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Any, ...]], device: torch.device) -> "WindowLoss":
+        "The loss of a window, from what its parts `read`."
+        numerators, totals, samples, layouts = zip(*parts, strict=True)
+        loss, summed = cls(), add_totals(totals, samples)
+        loss.samples, loss.layouts = sum(samples), set().union(*layouts)
+        for key, (_, dtype) in {key: value for part in numerators for key, value in part.items()}.items():
+            number = sum(part[key][0] for part in numerators if key in part)
+            loss.numerators[key], loss.totals[key] = (
+                torch.tensor(number, dtype=dtype, device=device),
+                summed.get(key, 0),
+            )
+        return loss
+
 # %% ../nbs/internals/02_terms.ipynb #501182fb
 class GradientWeights(Tally):
     "Weighs each micro-batch's terms by their share of the window's forecast denominators."
@@ -140,13 +171,10 @@ class GradientWeights(Tally):
             weighted.append(term.times(count / self.forecast[key]))
         return total(weighted) if weighted else None
 
-    def read_totals(self) -> dict[Key, float]:
-        "The denominators that are not zero. This waits for the device, so it belongs at the window's end."
-        return {key: number for key, count in self.totals.items() if (number := float(count))}
-
     def correction(self, totals: dict[Key, float]) -> tuple[float, bool]:
         "The factor that the summed gradient lacks, and whether it is right for every term."
-        first, *others = (float(self.forecast[key]) / count for key, count in totals.items())
+        own = [key for key, count in self.read_totals().items() if count]  # the other terms left no gradient here
+        first, *others = [float(self.forecast[key]) / totals[key] for key in own] or [1.0]
         dtypes = [count.dtype for count in self.totals.values() if isinstance(count, Tensor)]
         rounding = 4 * max(torch.finfo(dtype).eps for dtype in [torch.float64, *dtypes])
         return first, all(abs(other - first) <= rounding * abs(first) for other in others)

@@ -170,23 +170,41 @@ class LossTrace(TorchFunctionMode):
         def is_models(node: Any) -> bool:
             return bool(node._sequence_nr() < model_end)
 
-        return any(is_models(node) and node not in through for node in nodes_behind(loss.grad_fn, stop_at=is_models))
+        # A callback may have cast the outputs, so the search ends at them even if they are newer than the model.
+        behind = nodes_behind(loss.grad_fn, stop_at=lambda node: node in through or is_models(node))
+        return any(is_models(node) and node not in through for node in behind)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch.compile reads through this method, so the calls that make no scalar must leave it simply.
         kwargs = kwargs or {}
-        if _IS_PAUSED.get():
-            return func(*args, **kwargs)
         if func in TORCH_LOSSES:
-            return self._torch_loss(func, {**dict(zip(_parameter_names(func), args, strict=False)), **kwargs})
+            return self._watch("loss", func, args, kwargs)
         name = getattr(func, "__name__", "")
+        if name == "backward":
+            return self._watch(name, func, args, kwargs)
         operation = _OPERATIONS.get(name)
         if operation is None or not args or not isinstance(args[0], Tensor):
-            self.saw_backward |= name == "backward"
             return func(*args, **kwargs)
         if operation in ("mean", "sum"):
-            return self._reduction(operation, args[0], func(*args, **kwargs))
+            result = func(*args, **kwargs)
+            return result if result.ndim else self._watch_reduction(operation, args[0], result)
+        return func(*args, **kwargs) if args[0].ndim else self._watch(operation, func, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _watch_reduction(self, operation: str, elements: Tensor, result: Tensor) -> Tensor:
+        return result if _IS_PAUSED.get() else self._reduction(operation, elements, result)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _watch(self, operation: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _IS_PAUSED.get():
+            return func(*args, **kwargs)
+        if operation == "loss":
+            return self._torch_loss(func, {**dict(zip(_parameter_names(func), args, strict=False)), **kwargs})
+        if operation == "backward":
+            self.saw_backward = True
+            return func(*args, **kwargs)
         with DisableTorchFunction():
-            terms = self._combine(operation, args, kwargs) if args[0].ndim == 0 else None
+            terms = self._combine(operation, args, kwargs)
         result = func(*args, **kwargs)
         with DisableTorchFunction():
             if not terms or not isinstance(result, Tensor) or result.ndim:

@@ -14,9 +14,10 @@ from torch import Tensor
 from .batches import tensors_in
 from .losses import loss_setting
 from .padding import content_spans
+from .passes import Piece
 from .rows import SplitBatch
 from .trace import DEFAULT_IGNORE_INDEX
-from .window import Piece, Window
+from .window import Window
 
 # %% ../nbs/internals/30_trimming.ipynb #ab070325
 def _agree(a: Any, b: Any, tolerance: float) -> bool:

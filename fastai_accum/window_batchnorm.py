@@ -7,12 +7,15 @@ __all__ = ['WindowBatchNorm']
 
 # %% ../nbs/internals/22_window_batchnorm.ipynb #cfa65217
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .batches import map_tensors
 from fastai_accum.batchnorm import (
     LayerStatistics,
     Position,
@@ -24,6 +27,8 @@ from fastai_accum.batchnorm import (
     uses_batch_statistics,
 )
 from .problems import Warnings, plural
+from .replay import swapped
+from .replicas import Replicas
 from .statistics import Moments, Site, pool
 
 # %% ../nbs/internals/22_window_batchnorm.ipynb #700df26c
@@ -44,8 +49,8 @@ def _move_running_statistics(layer: _BatchNorm, window: Moments) -> None:
 class WindowBatchNorm:
     "A model's BatchNorm layers during one fit."
 
-    def __init__(self, warnings: Warnings) -> None:
-        self.warnings = warnings
+    def __init__(self, warnings: Warnings, replicas: Replicas) -> None:
+        self.warnings, self.replicas = warnings, replicas
         self.converts = self.exact = False
         self.tolerance: float | None = None
         self.max_passes: int | None = None
@@ -54,7 +59,16 @@ class WindowBatchNorm:
         self.layers: dict[_BatchNorm, LayerStatistics] = {}
         self._others: dict[str, _BatchNorm] = {}
         self._converted: list[_BatchNorm] = []
+        self._names: dict[_BatchNorm, str] = {}
+        self._undo = ExitStack()
         self._is_active = False
+        self.allows_sync = True  # whether a SyncBatchNorm may communicate in every pass
+        self.lets_replicas_differ = False  # in their number of passes
+        self.clear()
+
+    def plan(self, model: nn.Module, accumulates: bool) -> None:
+        "Where processes run different numbers of passes, torch's SyncBatchNorm would wait for ever."
+        self.allows_sync = not (accumulates or self.converts or any(map(is_accumulating, model.modules())))
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
@@ -63,6 +77,7 @@ class WindowBatchNorm:
             self.adopt(model)
             yield
         finally:
+            self._undo.close()
             for layer in self.layers:
                 vars(layer).pop("_statistics", None)
             for layer in self._converted:
@@ -70,17 +85,36 @@ class WindowBatchNorm:
 
     def adopt(self, model: nn.Module) -> None:
         "Take on the layers of `model`, which may have changed."
-        self._others = {}
+        self.device = next(model.parameters()).device
+        self._others, self.lets_replicas_differ = {}, self.replicas.count > 1
+        self._names = {layer: name for name, layer in batchnorm_layers(model).items()}
         for statistics in self.layers.values():
             statistics.sites.clear()  # a layer may have been widened
-        for name, layer in batchnorm_layers(model).items():
+        for layer, name in self._names.items():
             if self.converts and not is_accumulating(layer):
                 self._converted.append(layer)
                 convert_layer(layer)
-            if not is_accumulating(layer):
+            if is_accumulating(layer):
+                if layer not in self.layers:
+                    self.layers[layer] = vars(layer)["_statistics"] = LayerStatistics(self.position)
+            elif isinstance(layer, nn.SyncBatchNorm) and self.allows_sync:
+                self.lets_replicas_differ = False
+            else:
                 self._others[name] = layer
-            elif layer not in self.layers:
-                self.layers[layer] = vars(layer)["_statistics"] = LayerStatistics(self.position)
+                if type(layer) is nn.SyncBatchNorm:
+                    self._undo.enter_context(swapped(layer, forward=partial(_BatchNorm.forward, layer)))
+
+    def describe(self) -> dict[str, Any]:
+        "The priors, by the name of their layer."
+        layers = {name: self.layers[layer] for layer, name in self._names.items() if layer in self.layers}
+        return {name: [site.describe() for site in statistics.sites] for name, statistics in layers.items()}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        for layer, name in self._names.items():
+            for call, site in enumerate(state.get(name, ()) if layer in self.layers else ()):
+                self.layers[layer].site(layer, call, torch.float32).resume(
+                    map_tensors(lambda t: t.to(self.device), site)
+                )
 
     @property
     def needs_replay(self) -> bool:
@@ -89,8 +123,6 @@ class WindowBatchNorm:
     def begin_window(self, micro_batches: float, samples: int) -> None:
         "The window will hold about so many `micro_batches` of `samples`. With one, the layers act as stock ones."
         self._is_active, self.position.micro_batches = micro_batches > 1, micro_batches
-        self._pass, self._change = 1, float("inf")
-        self._last: dict[Site, tuple[Moments, Tensor | None]] = {}
         others = {name: layer for name, layer in self._others.items() if uses_batch_statistics(layer)}
         if others and self._is_active:
             stock = (
@@ -113,8 +145,27 @@ class WindowBatchNorm:
     def clear(self) -> None:
         "Forget the open window."
         self.position.visit += 1
+        self._pass, self._change = 1, float("inf")
+        self._last: dict[Site, tuple[Moments, Tensor | None]] = {}
         for _, site in self._sites():
             site.clear()
+
+    def _share(self, to_true_scale: Tensor | float) -> None:
+        "Pool every site's numbers over the processes."
+        if self.replicas.count == 1 or not self.layers:
+            return
+        layers, own = list(self.layers), {}
+        for number, layer in enumerate(layers):
+            for call, site in enumerate(self.layers[layer].sites):
+                if site.has_own_rows:
+                    rows, *sizes = site.own_share(to_true_scale)
+                    own[number, call] = rows.cpu().numpy(), *sizes  # arrays pickle far quicker than tensors
+        theirs = [part for rank, part in enumerate(self.replicas.exchange(own)) if rank != self.replicas.rank]
+        for number, call in {key for part in theirs for key in part}:
+            found = [part[number, call] for part in theirs if (number, call) in part]
+            shares = [(torch.from_numpy(rows).to(self.device), size, full) for rows, size, full in found]
+            site = self.layers[layers[number]].site(layers[number], call, shares[0][0].dtype)
+            site.add_others(shares, to_true_scale)
 
     def begin_replay(self, micro_batches: int) -> None:
         if not self.exact:
@@ -124,10 +175,14 @@ class WindowBatchNorm:
 
     def wants_another_pass(self, dtype: torch.dtype) -> bool:
         "Call after each full pass over the window, whose least precise activations are of `dtype`."
-        sites = [site for _, site in self._sites()]
-        if not self.exact or not sites:
+        if not self.exact:
             return False
-        previous, self._change = self._change, self._change_in(sites)
+        self._share(1.0)
+        if not (sites := [site for _, site in self._sites()]):
+            return False
+        # Processes round differently, and must decide alike.
+        change, dtype = self.replicas.exchange((self._change_in(sites), dtype))[0]
+        previous, self._change = self._change, change
         tolerance = self.tolerance or _DEFAULT_TOLERANCE[dtype]
         is_rounding = self.tolerance is None and previous <= self._change < torch.finfo(dtype).eps ** 0.5
         if not self._change > tolerance or is_rounding:  # NaN never settles
@@ -163,14 +218,15 @@ class WindowBatchNorm:
 
     def finish(self, correction: float) -> bool:
         "Move running statistics and priors. False, moving nothing, if the window's statistics are not finite."
+        self._share(to_true_scale := correction / self.position.loss_scale)
         windows = [(layer, site, pool(site.rows.values())) for layer, site in self._sites()]
         if windows and not torch.cat([window.variance for _, _, window in windows]).isfinite().all():
             self.warnings.once("nan", "A BatchNorm layer's input held NaN or inf, so that window made no update.")
             return False
-        to_true_scale = correction / self.position.loss_scale
         for layer, site, window in windows:
             _move_running_statistics(layer, window)
             site.finish(window, to_true_scale)
         if self.exact:
             self.passes.append(self._pass)
+        self.clear()
         return True

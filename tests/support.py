@@ -6,7 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
-from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, noop
+from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, get_model, noop
 from fastai.callback.core import CancelStepException, CancelValidException
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
@@ -114,6 +114,43 @@ class Watch(Callback):
     def note(self):
         if self.learn.training:
             self.seen.append(self.read(self.learn))
+
+
+class Trained(Callback):
+    "Notes, for each update, which parameters train, whose optimizer state is new, and which modules are evaluating."
+
+    order = 100
+
+    def __init__(self):
+        self.notes = []
+
+    def before_step(self):
+        model, opt = get_model(self.learn.model), self.learn.opt
+        named, state = dict(model.named_parameters()), getattr(opt, "opt", opt).state
+        training = {name for name, parameter in named.items() if parameter.requires_grad}
+        fresh = {name for name in training if not any(map(torch.is_tensor, state[named[name]].values()))}
+        self.notes.append((training, fresh, {name for name, module in model.named_modules() if not module.training}))
+
+
+class Retrace(Callback):
+    "Makes the same choices in plain fastai. A block that grows later is there from the start, frozen as the identity."
+
+    run_valid = False
+
+    def __init__(self, trained):
+        self.notes, self.done = trained.notes, 0
+
+    def before_batch(self):
+        training, fresh, evaluating = self.notes[self.done]
+        state = getattr(self.learn.opt, "opt", self.learn.opt).state
+        for name, parameter in self.learn.model.named_parameters():
+            if not parameter.requires_grad_(name in training).requires_grad:
+                parameter.grad = None
+            if name in fresh:
+                state[parameter] = {key: value for key, value in state[parameter].items() if isinstance(value, bool)}
+        for name, module in self.learn.model.named_modules():
+            module.training = name not in evaluating
+        self.done += 1
 
 
 class RaiseAt(Callback):

@@ -1,7 +1,5 @@
 """The rest of fastai sees updates, and nothing outlives a fit."""
 
-import subprocess
-import sys
 from functools import partial
 
 import pytest
@@ -18,11 +16,9 @@ from fastai.vision.all import (
     CancelTrainException,
     CrossEntropyLossFlat,
     CutMix,
-    Datasets,
     EarlyStoppingCallback,
     FetchPredsCallback,
     GradientClip,
-    Learner,
     MixUp,
     OptimWrapper,
     SaveModelCallback,
@@ -149,29 +145,6 @@ def test_mixing_gives_the_update_of_the_mixed_samples_as_one_batch(mix):
 def test_get_preds(loss):
     ours, reference = trained_pair(mlp(), classes(), loss, [AccumulateGradients(16), TokenNormalize()])
     torch.testing.assert_close(ours.get_preds(with_loss=True), reference.get_preds(with_loss=True))
-
-
-def test_export_opens_in_a_new_process():
-    x, y = torch.randn(32, 5), torch.randint(3, (32,))
-    dls = Datasets(list(range(32)), [[x.__getitem__], [y.__getitem__]], splits=[range(24), range(24, 32)]).dataloaders(
-        4, num_workers=0
-    )
-    learn = Learner(dls, mlp().float(), CrossEntropyLossFlat(), cbs=[AccumulateGradients(8), TokenNormalize()])
-    learn.fit(1)
-    learn.export()
-    learn.fit(1, lr=0, wd=0)
-    torch.save((x, y, learn.model(x)), "expected.pt")
-    script = """
-import torch
-from fastai.basics import DataLoaders, load_learner
-learn, (x, y, expected) = load_learner("export.pkl"), torch.load("expected.pt")
-batches = list(zip(x.split(4), y.split(4)))
-torch.testing.assert_close(learn.get_preds(dl=batches)[0], expected.softmax(1))
-learn.dls = DataLoaders(batches, batches)
-learn.fit(1)
-assert len(learn.recorder.losses) == 4
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 EVENTS = [

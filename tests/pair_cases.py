@@ -1,0 +1,71 @@
+"""A small problem on which any of our callbacks can be compared with plain fastai."""
+
+import copy
+
+import torch
+from support import Retrace, Trained, randn
+from tagger import Tagger, deepen
+
+from fastai_accum import (
+    AccumulateBatchNorm,
+    AccumulateGradients,
+    CheckpointActivations,
+    ExplainRetainGraph,
+    GradientNoiseScale,
+    GrowNetwork,
+    MicroBatch,
+    RotateLayers,
+    TokenNormalize,
+    TruncateBPTT,
+)
+
+OURS = {
+    "AccumulateGradients": lambda window: AccumulateGradients(window),
+    "MicroBatch": lambda window: MicroBatch(3),
+    "TokenNormalize": lambda window: TokenNormalize(),
+    "AccumulateBatchNorm": lambda window: AccumulateBatchNorm(exact=True),
+    "CheckpointActivations": lambda window: CheckpointActivations("*blocks"),
+    "TruncateBPTT": lambda window: TruncateBPTT(3),
+    "GrowNetwork": lambda window: GrowNetwork(deepen, 1, warmup=1),
+    "RotateLayers": lambda window: RotateLayers(0.7, layers="*blocks.?", seed=0),
+    "GradientNoiseScale": lambda window: GradientNoiseScale(),
+    "ExplainRetainGraph": lambda window: ExplainRetainGraph(),
+}
+
+
+class Regressor(Tagger):
+    "Takes (samples, length, 2, 3), which CutMix can read as images, and gives (samples, length, 3)."
+
+    is_recurrent = False
+
+    def reset(self):
+        pass
+
+    def forward(self, x):
+        output = super().forward(x.flatten(2)[..., :5]).mT
+        return (output, [output * 2], [output + 1]) if self.is_recurrent else output
+
+
+class Case:
+    "Our callbacks of these `names`, with accumulation added where they are about nothing else."
+
+    def __init__(self, names, dtype=torch.float64):
+        needs_window = {"AccumulateBatchNorm", "GradientNoiseScale"} & set(names)
+        has_window = {"AccumulateGradients", "MicroBatch"} & set(names)
+        self.names = [*names, *["AccumulateGradients"] * bool(needs_window and not has_window)]
+        self.batches_per_window = 2 if "AccumulateGradients" in self.names else 1
+        self.norms = int("AccumulateBatchNorm" in names)
+        self.model, self.trained = Regressor(self.norms, blocks=2).to(dtype), Trained()
+        self.data = randn(24, 4, 2, 3).to(dtype), randn(24, 4, 3).to(dtype)
+        self._changes_what_trains = bool({"GrowNetwork", "RotateLayers"} & set(names))
+
+    @property
+    def start(self):
+        "The reference's model."
+        return deepen(copy.deepcopy(self.model)) if "GrowNetwork" in self.names else self.model
+
+    def callbacks(self, window):
+        return [OURS[name](window) for name in self.names] + [self.trained] * self._changes_what_trains
+
+    def retrace(self):
+        return [Retrace(self.trained)] * self._changes_what_trains

@@ -1,0 +1,81 @@
+"""Learners whose saved files are kept in `stored/`. `python stored_files.py FOLDER` writes a new set.
+
+The exports name `deepen` in this module, so it must stay.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from fastai.basics import Datasets, ItemGetter, Learner, noop
+from fastai.callback.progress import ProgressCallback
+from torch import nn
+
+from fastai_accum import (
+    AccumulateBatchNorm,
+    AccumulateGradients,
+    CheckpointActivations,
+    ExplainRetainGraph,
+    GradientNoiseScale,
+    GrowNetwork,
+    IdentityBlock,
+    MicroBatch,
+    RotateLayers,
+    TokenNormalize,
+    TruncateBPTT,
+    convert_batchnorm,
+)
+
+
+def block():
+    return nn.Sequential(nn.Linear(3, 3), nn.Tanh())
+
+
+def deepen(model):
+    model.insert(1, IdentityBlock(block()))
+
+
+# Between them they hold every class of ours that a file can name.
+CALLBACKS = {
+    "gathering": lambda: [
+        AccumulateGradients(8),
+        TokenNormalize(),
+        AccumulateBatchNorm(),
+        GrowNetwork(deepen, 1, warmup=4),
+        RotateLayers(0.5, seed=0),
+        TruncateBPTT(2),
+    ],
+    "splitting": lambda: [MicroBatch(2), CheckpointActivations(), ExplainRetainGraph(), GradientNoiseScale()],
+}
+INPUTS = torch.linspace(0, 99, 32 * 4 * 3).sin().view(32, 4, 3)
+TARGETS = INPUTS.roll(1, -1)
+
+
+def new_learner(name, path="."):
+    torch.manual_seed(0)
+    norm = nn.Sequential(nn.Unflatten(1, (1, -1)), nn.BatchNorm2d(1), nn.Flatten(1, 2))
+    model = nn.Sequential(block(), block(), block(), norm, nn.Linear(3, 3))
+    pairs, parts = list(zip(INPUTS, TARGETS, strict=True)), [range(24), range(24, 32)]
+    dls = Datasets(pairs, [[ItemGetter(0)], [ItemGetter(1)]], splits=parts).dataloaders(
+        4, shuffle=False, num_workers=0, device="cpu"
+    )
+    model = convert_batchnorm(model) if name == "splitting" else model
+    learn = Learner(dls, model, nn.MSELoss(), cbs=CALLBACKS[name](), path=path, model_dir=".")
+    learn.logger = noop
+    return learn.remove_cb(ProgressCallback)
+
+
+def write(folder):
+    for name in CALLBACKS:
+        learn = new_learner(name, folder)
+        learn.fit(1, 0.01)
+        learn.save(name)
+        learn.export(f"{name}.pkl")
+        torch.save(learn.model.eval()(INPUTS).detach(), Path(folder) / f"{name}_outputs.pt")
+
+
+if __name__ == "__main__":
+    import stored_files  # so that the exports name this module, and not __main__
+
+    Path(sys.argv[1]).mkdir(exist_ok=True)
+    stored_files.write(sys.argv[1])

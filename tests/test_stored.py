@@ -1,0 +1,51 @@
+"""What this release saves, and what every earlier one saved, opens in a new process and trains on."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import stored_files
+import torch
+from fastai.basics import DataLoaders, load_learner
+from stored_files import CALLBACKS, INPUTS, TARGETS, deepen, new_learner
+
+FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
+
+
+def assert_predicts_as_it_did(learn, folder, name):
+    batches = list(zip(INPUTS.split(4), TARGETS.split(4), strict=True))
+    torch.testing.assert_close(learn.get_preds(dl=batches)[0], torch.load(folder / f"{name}_outputs.pt"))
+    return batches
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.filterwarnings("ignore:The fit resumes within a warm-up")  # from a file without a bookmark
+def test_saved_weights_and_optimizers_load_and_resume(folder, name):
+    learn = new_learner(name, folder)
+    if name == "gathering":
+        learn.grow(deepen)
+    assert_predicts_as_it_did(learn.load(name), folder, name)
+    learn.fit(2, 0.01, start_epoch=1)
+    assert max(state.get("step", 0) for state in learn.opt.state.values()) > len(learn.recorder.losses)
+
+
+def check_exports(folder):
+    for name, make in CALLBACKS.items():
+        learn = load_learner(folder / f"{name}.pkl")
+        assert {type(callback) for callback in make()} <= set(map(type, learn.cbs))
+        batches = assert_predicts_as_it_did(learn, folder, name)
+        learn.dls = DataLoaders(batches, batches, device="cpu")
+        learn.fit(1)
+        assert len(learn.recorder.losses) == (4 if name == "gathering" else 8)
+
+
+def test_exports_open_in_a_new_process(tmp_path):
+    stored_files.write(tmp_path)
+    subprocess.run([sys.executable, __file__, tmp_path, *FOLDERS], check=True)
+
+
+if __name__ == "__main__":
+    for path in sys.argv[1:]:
+        check_exports(Path(path))
