@@ -68,6 +68,15 @@ class Outcome(NamedTuple):
         return 1.0
 
 
+class _RowOfMany(Tensor):
+    "`RNNRegularizer` asks `len` and leaves a term out for a single row, but this one is part of a larger batch."
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        return 2
+
+
 def _has_gradient(term: Term) -> bool:
     return term.value.requires_grad or (isinstance(term.scale, Tensor) and term.scale.requires_grad)
 
@@ -149,8 +158,8 @@ class Passes:
         fire("after_pred")
         if piece.samples == 1 and self.splits:
             for callback in self.events.handlers("after_pred"):
-                if isinstance(callback, RNNCallback):  # RNNRegularizer leaves a term out for a single row
-                    callback.raw_out = callback.raw_out.expand(2, *callback.raw_out.shape[1:])
+                if isinstance(callback, RNNCallback):
+                    callback.raw_out = callback.raw_out.as_subclass(_RowOfMany)
         return trace
 
     def _take_loss(self, piece: Piece, trace: LossTrace, fire: Fire) -> tuple[list[Term], Count]:

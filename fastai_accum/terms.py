@@ -161,13 +161,15 @@ class GradientWeights(Tally):
         self,
         terms: Sequence[Term],
         samples: int,
-        window_to_batch: float,  # how many such micro-batches a window is expected to hold
+        window_to_batch: Count,  # how many such micro-batches a window is expected to hold
     ) -> Tensor | None:  # the loss to send backward; None if no term has a gradient
         weighted = []
         for key, term, count in self._count(terms, samples):
             count = nonzero(count)
             if key not in self.forecast:
                 self.forecast[key] = count * window_to_batch
+            elif key != SUMS and len(self.forecast) <= len(terms):
+                window_to_batch = self.forecast[key] / count  # a new term then starts in proportion to this one
             weighted.append(term.times(count / self.forecast[key]))
         return total(weighted) if weighted else None
 

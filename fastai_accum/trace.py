@@ -24,7 +24,7 @@ from .terms import Count, Kind, Term, as_count, nonzero
 
 # %% ../nbs/internals/03_trace.ipynb #9769c206
 def _functions(*names: str) -> set[Any]:
-    return {getattr(F, name) for name in names}
+    return {getattr(F, name) for name in names if hasattr(F, name)}  # older releases of torch lack some
 
 
 _CLASS_LOSSES = _functions("cross_entropy", "nll_loss", "linear_cross_entropy")

@@ -226,7 +226,7 @@ def test_every_callback_under_distrib_ctx(name):
     reference = reference_for(case.start, case.data, steps, case.batches_per_window, F.mse_loss, case.retrace())
     with ours.distrib_ctx(cpu=True):
         train(ours, reference)
-    assert_exact(ours, reference, case.start)
+    assert error(ours, reference, case.start) < EXACT
 
 
 def test_training_metrics_do_not_wait_for_a_process_with_repeats():

@@ -143,12 +143,13 @@ class Retrace(Callback):
     def before_batch(self):
         training, fresh, evaluating = self.notes[self.done]
         state = getattr(self.learn.opt, "opt", self.learn.opt).state
-        for name, parameter in self.learn.model.named_parameters():
+        model = get_model(self.learn.model)
+        for name, parameter in model.named_parameters():
             if not parameter.requires_grad_(name in training).requires_grad:
                 parameter.grad = None
             if name in fresh:
                 state[parameter] = {key: value for key, value in state[parameter].items() if isinstance(value, bool)}
-        for name, module in self.learn.model.named_modules():
+        for name, module in model.named_modules():
             module.training = name not in evaluating
         self.done += 1
 

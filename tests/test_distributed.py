@@ -35,7 +35,7 @@ def test_two_processes_under_accelerate_launch():
 
 
 def test_three_processes_under_torchrun():
-    chosen = "distrib_ctx or without_tokens or global or coupled or batchnorm or grown or rotate or memory or cancels"
+    chosen = "repeats or without_tokens or global or info_nce or batchnorm or grown or rotate or all_reduce or cancels"
     launch("torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 3", 3, "-k", chosen)
 
 

@@ -20,7 +20,7 @@ from fastai.learner import SkipToEpoch
 from fastai.test_utils import VerboseCallback
 from fastai.vision import gan
 from pair_cases import OURS, Case
-from support import EXACT, OPTIMIZERS, CpuMixedPrecision, Watch, error, learner, randn
+from support import EXACT, OPTIMIZERS, CpuMixedPrecision, Watch, error, learner, loader, randn
 from tagger import block
 from torch import nn
 
@@ -100,10 +100,11 @@ def service(module, name, **attributes):
     added = {mock: MagicMock(**{"run.step": 0}) for mock in mocks}
     sys.modules.update(added)
     try:
-        cls = getattr(importlib.import_module(f"fastai.callback.{module}"), name)
+        imported = importlib.import_module(f"fastai.callback.{module}")
     finally:
         for mock in added:
             del sys.modules[mock]
+    cls, imported._format_config = getattr(imported, name), print  # which fails on a plain function as the loss
     if module == "comet":  # its __init__ raises a NameError
         callback = cls.__new__(cls)
         vars(callback).update(attributes)
@@ -241,13 +242,14 @@ def test_with_a_gan(name, ours_name):
     def make(bs, cbs):
         plain, options = learner(start, data, bs, F.mse_loss), GANS[name]()
         options["cbs"] = [*cbs, *options.get("cbs", [])]
+        plain.dls.valid = loader(data, WINDOW)  # a GAN validates in training mode
         networks = plain.model.generator, plain.model.critic
         learn = gan.GANLearner(plain.dls, *networks, gan._tk_mean, gan._tk_diff, opt_func=OPTIMIZERS["sgd"], **options)
         learn.logger, learn.metrics = plain.logger, []
         return learn.remove_cb(theirs.ProgressCallback)
 
     ours = make(WINDOW // case.batches_per_window, case.callbacks(WINDOW))
-    check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start)
+    check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
 
 
 def test_every_row_is_tested():
