@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint exports pytest notebooks wheel export outputs docs bench
+.PHONY: demo test lint exports pytest cuda notebooks wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
@@ -12,7 +12,7 @@ test: lint exports pytest notebooks wheel
 
 $(INSTALLED): settings.ini setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 lint: $(INSTALLED)
@@ -29,6 +29,9 @@ exports: $(INSTALLED)
 
 pytest: $(INSTALLED)
 	pytest --quiet --numprocesses 2
+
+cuda: $(INSTALLED)
+	pytest -rs tests/test_cuda.py
 
 notebooks: $(INSTALLED)
 	OMP_NUM_THREADS=1 nbdev-test --n-workers 2
@@ -57,4 +60,5 @@ docs: $(INSTALLED)
 	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)\))/](nbs\//g' README.md
 
 bench: $(INSTALLED)
+	$(VENV)/bin/pip install --quiet --editable '.[bench]'
 	python benchmarks/run.py $(ONLY)

@@ -19,7 +19,7 @@ setup(
     keywords=settings["keywords"].split(),
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "bench")},
     packages=["fastai_accum"],
     package_data={"fastai_accum": ["py.typed"]},
     entry_points={"nbdev": ["fastai_accum=fastai_accum._modidx:d"]},

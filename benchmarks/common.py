@@ -76,13 +76,3 @@ def over_seeds(measure: Callable[[int], float], seeds: int = 3) -> str:
     "Mean ± standard deviation."
     values = [measure(seed) for seed in range(seeds)]
     return f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
-
-
-def bare_epoch(model: nn.Module, data: Sequence[Tensor], micro_batch: int, window: int) -> None:
-    "Accumulation as one writes it in plain PyTorch."
-    optimizer, steps = torch.optim.SGD(model.parameters(), 1e-3), window // micro_batch
-    for index, (x, y) in enumerate(torch.utils.data.DataLoader(list(zip(*data, strict=True)), micro_batch), start=1):
-        (nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)) / steps).backward()
-        if index % steps == 0:
-            optimizer.step()
-            optimizer.zero_grad()

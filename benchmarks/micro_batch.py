@@ -1,17 +1,15 @@
 """MicroBatch
 
-The small CNN at micro-batch 8. Time is for 1,024 images in windows of 64, against a bare PyTorch accumulation loop that
-reads batches of 8 from torch's own loader. Activation memory is the peak less the gradients, for one update on
-112×112 images.
+The small CNN at micro-batch 8. Time is for 1,024 images in windows of 64. Activation memory is the peak less the
+gradients, for one update on 112×112 images. The output layer's memory is the peak of one micro-batch of hidden states
+through a vocabulary of 50,257, less the layer's accumulated gradient.
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, bare_epoch, interleaved, loader, megabytes, peak_bytes, quiet_learner, ratio, table
-from fastai.callback.training import GradientAccumulation
+from common import DEVICE, interleaved, loader, megabytes, peak_bytes, quiet_learner, ratio, table
 from models import noise_images, small_cnn
 from torch import nn
 
@@ -23,26 +21,10 @@ def coupled(pred: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 def times() -> str:
-    data = noise_images(1024)
-
-    def epoch(size: int, loss: Any, callback: Any) -> Any:
-        return partial(quiet_learner(small_cnn(), loader(data, size), loss, [callback]).fit, 1)
-
-    seconds = interleaved(
-        {
-            "bare": partial(bare_epoch, small_cnn().to(DEVICE), data, 8, 64),
-            "stock": epoch(8, nn.CrossEntropyLoss(), GradientAccumulation(64)),
-            "separable": epoch(64, nn.CrossEntropyLoss(), MicroBatch(8)),
-            "coupled": epoch(64, coupled, MicroBatch(8)),
-        },
-        15,
-    )
-    rows = [
-        ["`GradientAccumulation`", "bare loop", ratio(seconds["stock"], seconds["bare"])],
-        ["`MicroBatch`", "bare loop", ratio(seconds["separable"], seconds["bare"])],
-        ["`MicroBatch`, coupled loss", "separable loss", ratio(seconds["coupled"], seconds["separable"])],
-    ]
-    return table(["", "against", "time"], rows)
+    dl = loader(noise_images(1024), 64)
+    learners = [quiet_learner(small_cnn(), dl, loss, [MicroBatch(8)]) for loss in (coupled, F.cross_entropy)]
+    seconds = interleaved({str(index): partial(learn.fit, 1) for index, learn in enumerate(learners)}, 15)
+    return table(["", "time against a separable loss"], [["a coupled loss", ratio(*seconds.values())]])
 
 
 def memory() -> str:
@@ -59,5 +41,17 @@ def memory() -> str:
     return table(["", "activations", "inputs"], rows)
 
 
+def output_layer(rows: int) -> list[str]:
+    weight = torch.randn(50257, 768, device=DEVICE, requires_grad=True)
+    hidden, y = torch.randn(rows, 768, device=DEVICE, requires_grad=True), torch.randint(50257, (rows,), device=DEVICE)
+    weight.grad = torch.zeros_like(weight)
+    peaks = [
+        peak_bytes(lambda options=options: F.linear_cross_entropy(hidden, weight, y, options=options).backward())
+        for options in (None, nn.LinearCrossEntropyOptions())
+    ]
+    return [str(rows), *map(megabytes, peaks)]
+
+
 def run() -> list[str]:
-    return [times(), memory()]
+    chunked = table(["tokens in a micro-batch", "plain output layer", "chunked"], map(output_layer, [512, 2048]))
+    return [times(), memory(), chunked]

@@ -82,12 +82,14 @@ def collate_text(items: list[Tensor]) -> dict[str, Tensor]:
     }
 
 
-def text_loader(items: list[Tensor], bs: int) -> Any:
-    def collate(chosen: list[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
-        batch = collate_text(chosen)
-        return batch, batch["labels"]
+def collate_pair(items: list[Any]) -> tuple[dict[str, Tensor], Tensor]:
+    "Items may also be dictionaries, from which the Trainer reads lengths."
+    batch = collate_text([item["input_ids"] if isinstance(item, dict) else item for item in items])
+    return batch, batch["labels"]
 
-    return DataLoader(items, bs=bs, create_batch=collate, device=default_device())
+
+def text_loader(items: list[Tensor], bs: int) -> Any:
+    return DataLoader(items, bs=bs, create_batch=collate_pair, device=default_device())
 
 
 class DistilGPT2(nn.Module):

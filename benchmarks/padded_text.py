@@ -1,76 +1,49 @@
-"""Padded text
+"""Text of uneven length
 
-distilgpt2 with SGD on the same 128 shuffled paragraphs of Python's documentation, cut at 128 tokens: four windows of 32
-at micro-batch 4. The peers pad each micro-batch to its own longest paragraph. Our time includes the tests that
-`pad_idx` makes on a fit's first window. The output layer's memory is the peak of one micro-batch of hidden
-states through a vocabulary of 50,257, less the layer's accumulated gradient.
+distilgpt2 on 352 shuffled paragraphs of Python's documentation, cut at 128 tokens: 11 windows of 32 at micro-batch 4,
+timed and measured as in the section above. The peers pad each micro-batch to its own longest paragraph. `n_tokens=512`
+is what their micro-batch holds at its longest. Every row trains on the same tokens, so the speed-up is that of tokens
+per second; it is from the total time, less the first window's.
+
+The last two rows are the Trainer's own ways to save padding. `group_by_length` changes which samples share an update.
+`batch_rebalance` does not, and varies the micro-batch's size as `n_tokens` does. Both shuffle, so their windows are
+not the other rows'.
 """
 
-import tempfile
+import copy
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-import torch
-import torch.nn.functional as F
-from common import DEVICE, interleaved, megabytes, peak_bytes, quiet_learner, ratio, table
-from fastai.callback.training import GradientAccumulation
-from models import END_OF_TEXT, DistilGPT2, collate_text, own_loss, paragraphs, text_loader
-from torch import nn
-from transformers import PrinterCallback, Trainer, TrainingArguments
+from common import megabytes, peak_bytes, table
+from models import END_OF_TEXT, DistilGPT2, collate_pair, own_loss, paragraphs
+from peers import FRAMEWORKS, PEERS, Job, quartiles, splitting, taking_turns, with_trainer
 
-from fastai_accum import MicroBatch
-
-
-def trainer_epoch(model: nn.Module, items: list[torch.Tensor]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=8,
-            num_train_epochs=1,
-            optim="sgd",
-            max_grad_norm=0,
-            train_sampling_strategy="sequential",
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            remove_unused_columns=False,
-        )
-        trainer = Trainer(model, arguments, collate_text, items)
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
-
-
-def speed() -> str:
-    items, model = paragraphs()[:128], DistilGPT2()
-    runs = {
-        "ours": partial(
-            quiet_learner(model, text_loader(items, 32), own_loss, [MicroBatch(4, pad_idx=END_OF_TEXT)]).fit, 1
-        ),
-        "fastai's `GradientAccumulation`": partial(
-            quiet_learner(model, text_loader(items, 4), own_loss, [GradientAccumulation(32)]).fit, 1
-        ),
-        "Hugging Face `Trainer`": partial(trainer_epoch, model.gpt, items),
-    }
-    seconds = interleaved(runs, 2, warm_up=False)
-    return table(
-        ["tokens per second of `MicroBatch(4, pad_idx=…)` against", ""],
-        ([name, ratio(seconds[name], seconds["ours"])] for name in list(runs)[1:]),
-    )
-
-
-def output_layer(rows: int) -> list[str]:
-    weight = torch.randn(50257, 768, device=DEVICE, requires_grad=True)
-    hidden, y = torch.randn(rows, 768, device=DEVICE, requires_grad=True), torch.randint(50257, (rows,), device=DEVICE)
-    weight.grad = torch.zeros_like(weight)
-    peaks = [
-        peak_bytes(lambda options=options: F.linear_cross_entropy(hidden, weight, y, options=options).backward())
-        for options in (None, nn.LinearCrossEntropyOptions())
-    ]
-    return [str(rows), *map(megabytes, peaks)]
+TOOLS = PEERS | {
+    "`MicroBatch(4, pad_idx=…)`": partial(splitting, size=4, pad_idx=END_OF_TEXT),
+    "`MicroBatch(n_tokens=512, pad_idx=…)`": partial(splitting, n_tokens=512, pad_idx=END_OF_TEXT),
+}
+GROUPED = {
+    f"Trainer, `{name}`": partial(with_trainer, sampling=name) for name in ("group_by_length", "batch_rebalance")
+}
 
 
 def run() -> list[str]:
-    return [
-        speed(),
-        table(["tokens in a micro-batch", "plain output layer", "chunked"], map(output_layer, [512, 2048])),
-    ]
+    model, tools = DistilGPT2(), TOOLS | GROUPED
+    items, lengths = [{"input_ids": ids} for ids in paragraphs()[:352]], {name: [] for name in tools}
+
+    def collate(name: str, chosen: list[Any]) -> Any:
+        lengths[name] += [len(item["input_ids"]) for item in chosen]
+        return collate_pair(chosen)
+
+    jobs = {name: Job(items, own_loss, 4, 32, partial(collate, name)) for name in tools}
+    seconds = taking_turns({name: partial(tool, jobs[name], copy.deepcopy(model)) for name, tool in tools.items()})
+    rates = {name: sum(lengths[name][32:]) / sum(seconds[name][1:]) for name in tools}
+    fastest, rows = max(FRAMEWORKS, key=rates.__getitem__), []
+    for name, tool in tools.items():
+        short = replace(jobs[name], items=jobs[name].items[:64])
+        peak = peak_bytes(partial(tool, short, copy.deepcopy(model), lambda: None))
+        by_window = quartiles(seconds[fastest], seconds[name]) if name in TOOLS and name != fastest else ""
+        speed_up = f"{rates[name] / rates[fastest]:.2f}×"
+        rows.append([name, f"{rates[name]:.0f}", speed_up, by_window, f"{seconds[name][0]:.1f} s", megabytes(peak)])
+    return [table(["", "tokens/s", "speed-up over the fastest framework", "by window", "first window", "peak"], rows)]

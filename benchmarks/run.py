@@ -15,13 +15,17 @@ from fastai_accum.problems import plural
 
 PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
 BENCHMARKS = [
+    "exactness",
+    "speed",
+    "padded_text",
+    "scaling",
     "accumulation",
+    "micro_batch",
     "batchnorm_scratch",
     "batchnorm_finetune",
     "batchnorm_exact",
     "batchnorm_cost",
-    "micro_batch",
-    "padded_text",
+    "processes",
     "rotation",
     "checkpointing",
     "sequences",
@@ -32,25 +36,32 @@ description: Every current figure, with its method
 ---
 
 `make bench` writes this page, and `make bench ONLY=name` one section of it. Timed runs take turns in one process; a
-ratio is the median over the rounds, with the range in brackets. Memory is the peak of the tensors made during a run, so
-it leaves out the weights and the dataset. On a CPU it also leaves out the scratch space inside a kernel.
+ratio is the median over the rounds, with the range in brackets unless a section says otherwise.
+Memory is the peak of the tensors made during a run, so it leaves out the weights and the dataset.
+On a CPU it also leaves out the scratch space inside a kernel.
 """
 
 
-def hardware() -> str:
+def hardware(with_peers: bool) -> str:
     device = (
         torch.cuda.get_device_name()
         if DEVICE.type == "cuda"
         else f"an {platform.machine()} CPU, {plural(torch.get_num_threads(), 'thread')}"
     )
-    return f"{device}, torch {version('torch')}, fastai {version('fastai')}"
+    packages = ["torch", "fastai", *["lightning", "transformers"] * with_peers]
+    return ", ".join([device, *(f"{package} {version(package)}" for package in packages)])
 
 
 def section(name: str) -> str:
     module = importlib.import_module(name)
     title, _, method = (module.__doc__ or "").partition("\n\n")
     torch.manual_seed(0)
-    parts = [f"## {title}", method.strip(), *module.run(), f"Measured by `benchmarks/{name}.py` on {hardware()}."]
+    parts = [
+        f"## {title}",
+        method.strip(),
+        *module.run(),
+        f"Measured by `benchmarks/{name}.py` on {hardware(hasattr(module, 'PEERS'))}.",
+    ]
     return "\n\n".join(parts) + "\n"
 
 

@@ -12,7 +12,7 @@ from .budget import read_bytes
 from .callback import WindowCallback
 from .loop import Loop
 from .problems import whole_number
-from .sizing import AutoSizing, Sizing
+from .sizing import AutoSizing, Sizing, TokenSizing
 from .splitting import Splitting
 from .trimming import Trimming
 
@@ -22,6 +22,7 @@ class MicroBatch(WindowCallback):
 
     _fills = True
     _conflicts = ("TensorBoardProjectorCallback",)
+    _n_tokens: int | None = None  # for exports that lack it
 
     def __init__(
         self,
@@ -30,6 +31,7 @@ class MicroBatch(WindowCallback):
         memory: int | str | None = None,  # A budget for "auto", in bytes or as "2GB"; None is the whole device
         whole_loss: bool | Literal["auto"] = "auto",  # Take the loss once over all predictions; "auto" when needed
         pad_idx: int | None = None,  # The pad id: sort by length, and cut each micro-batch's padding
+        n_tokens: int | None = None,  # With `pad_idx`, in place of `size`: positions at a time, padding included
     ) -> None:
         self._size = None if size == "auto" else whole_number('size, unless it is "auto",', size)
         self._memory = None if memory is None else read_bytes(memory)
@@ -39,13 +41,20 @@ class MicroBatch(WindowCallback):
             raise ValueError(f'whole_loss must be True, False or "auto", not {whole_loss!r}.')
         self._whole_loss = None if whole_loss == "auto" else whole_loss
         self._pad_idx = None if pad_idx is None else whole_number("pad_idx", pad_idx, least=None)
+        self._n_tokens = None if n_tokens is None else whole_number("n_tokens", n_tokens)
+        if self._n_tokens and (pad_idx is None or self._size or self._memory):
+            raise ValueError(
+                "n_tokens sizes the micro-batches by their text. Give pad_idx, and neither size nor memory."
+            )
         self.micro_size = self._size  # The size that the latest training batch was split by
 
     def _configure(self, loop: Loop) -> None:
         def sizing() -> Sizing:
+            if self._n_tokens:
+                return TokenSizing(self._n_tokens)
             return Sizing(self._size) if self._size else AutoSizing(self._memory)
 
-        trimming = None if self._pad_idx is None else Trimming(loop.window, self._pad_idx)
+        trimming = None if self._pad_idx is None else Trimming(loop.window, self._pad_idx, self._n_tokens)
         splitting = Splitting(loop.window, sizing, self._whole_loss, trimming)
         splitting.on_size = lambda size: vars(self).update(micro_size=size)
         loop.fill_with(splitting)

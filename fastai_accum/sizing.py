@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WHAT_TO_TRY', 'optimizer_tensors', 'optimizer_share', 'optimizer_bytes', 'bucket_bytes', 'resident_bytes', 'Sizing',
-           'AutoSizing']
+           'TokenSizing', 'AutoSizing']
 
 # %% ../nbs/internals/31_sizing.ipynb #d74872da
 import math
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from .batches import tensors_in
 from .budget import bytes_in, largest_fitting, show_bytes
 from .ddp import find_wrapper
+from .padding import token_ids
 from .parameters import optimized
 from .passes import Piece
 from .shards import distributed_trainer
@@ -76,6 +77,13 @@ class Sizing:
 
     def worked(self, size: int) -> None:
         "A window of `size` went through."
+
+
+class TokenSizing(Sizing):
+    "As many uncut samples as make `size` positions."
+
+    def choose(self, batch: Piece, cost: Callable[[int], float]) -> int:
+        return max(1, self.size // token_ids(batch.xb).shape[1])
 
 
 class AutoSizing(Sizing):

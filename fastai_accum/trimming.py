@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .batches import tensors_in
 from .losses import loss_setting
-from .padding import content_spans
+from .padding import content_spans, pack
 from .passes import Piece
 from .rows import SplitBatch
 from .trace import DEFAULT_IGNORE_INDEX
@@ -29,8 +29,8 @@ def _agree(a: Any, b: Any, tolerance: float) -> bool:
 class Trimming:
     "Makes a batch's micro-batches from samples of like length, without the padding that they all share."
 
-    def __init__(self, window: Window, pad_idx: int) -> None:
-        self.window, self.pad_idx = window, pad_idx
+    def __init__(self, window: Window, pad_idx: int, n_tokens: int | None) -> None:
+        self.window, self.pad_idx, self.n_tokens = window, pad_idx, n_tokens
         self.is_safe: dict[str, bool] = {}  # by side; missing until tested
         self.cut_dims: list[list[int]] = []  # of each tensor in a prediction
 
@@ -49,6 +49,8 @@ class Trimming:
             spans = [(0, stop) for _, stop in spans]
         order = sorted(range(whole.samples), key=lambda row: spans[row][0] - spans[row][1])
         groups = [order[start : start + size] for start in range(0, len(order), size)]
+        if self.n_tokens:
+            groups = [order[group] for group in pack([spans[row] for row in order], self.n_tokens)]
         return [
             batch.piece(rows, slice(min(spans[row][0] for row in rows), max(spans[row][1] for row in rows)))
             for rows in groups

@@ -32,7 +32,8 @@ from .replicas import Replicas
 from .statistics import Moments, Site, pool
 
 # %% ../nbs/internals/22_window_batchnorm.ipynb #700df26c
-_DEFAULT_TOLERANCE = {torch.float64: 1e-11, torch.float32: 1e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+# Near rounding, since Adam magnifies what is left of a gradient that should be zero.
+_DEFAULT_TOLERANCE = {torch.float64: 1e-14, torch.float32: 1e-6, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
 def _move_running_statistics(layer: _BatchNorm, window: Moments) -> None:

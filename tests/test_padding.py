@@ -1,6 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.basics import Callback, CrossEntropyLossFlat
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from loss_cases import info_nce
 from support import EXACT, EXACT_FLOAT32, Watch, error, learner, randn, recorded_losses
 from text_models import VOCABULARY, CausalLM, padded_ids
@@ -111,3 +114,38 @@ def test_padding_that_the_loss_counts_is_kept():
     model.register_forward_hook(lambda module, xb, out: out.mT)
     ours, reference, shapes = trained(model, [(ids, ids)], F.cross_entropy)
     assert error(ours, reference, model) < EXACT and shapes == [(4, 10)] * 3
+
+
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=12), st.integers(1, 40), st.booleans())
+@settings(max_examples=25)
+def test_micro_batches_of_a_number_of_tokens(lengths, n_tokens, pads_left):
+    torch.manual_seed(0)
+    ids = torch.randint(1, VOCABULARY, (len(lengths), 9)) * (torch.arange(9) < torch.tensor(lengths)[:, None])
+    ids, shapes = ids.flip(1) if pads_left else ids, []
+    model, batches = nn.Embedding(VOCABULARY, VOCABULARY).double(), [(ids, ids)]
+
+    def loss(pred, y):
+        return F.cross_entropy(pred.mT, y, ignore_index=0)
+
+    ours = learner(model, batches, None, loss, [MicroBatch(pad_idx=0, n_tokens=n_tokens)])
+    reference = learner(model, batches, None, loss)
+    for learn in ours, reference:
+        learn.fit(1)
+    assert error(ours, reference, model) < EXACT
+    assert ours.recorder.values[0][1] == pytest.approx(reference.recorder.values[0][1])
+    # Only the first window has a pass with its padding on, to test the cut.
+    ours.fit(2, cbs=Callback(after_pred=lambda cb: shapes.append(cb.x.shape) if cb.epoch else None))
+    assert all(rows == 1 or rows * length <= n_tokens for rows, length in shapes)
+
+
+def test_short_samples_share_a_micro_batch_of_tokens():
+    ids, shapes = ids_of_known_lengths(), Watch("after_pred", lambda learn: tuple(learn.x.shape))
+    cbs = [MicroBatch(pad_idx=0, n_tokens=36), shapes]
+    learner(nn.Embedding(VOCABULARY, VOCABULARY), [(ids, ids)], None, CrossEntropyLossFlat(ignore_index=0), cbs).fit(2)
+    assert shapes.seen[-3:] == [(3, 9), (4, 6), (5, 3)]
+
+
+@pytest.mark.parametrize("options", [{}, {"pad_idx": 0, "size": 4}, {"pad_idx": 0, "memory": "1GB"}])
+def test_n_tokens_needs_pad_idx_and_no_other_size(options):
+    with pytest.raises(ValueError, match="Give pad_idx, and neither"):
+        MicroBatch(n_tokens=64, **options)

@@ -1,0 +1,187 @@
+"""One epoch of the same job in each tool, and a way to have them take turns."""
+
+import logging
+import statistics
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import lightning
+import torch
+import transformers
+from common import DEVICE, now, quiet_learner
+from fastai.basics import Callback, DataLoader, OptimWrapper, Recorder, to_device
+from fastai.callback.training import GradientAccumulation
+from torch import nn
+from torch.utils.data import default_collate
+
+from fastai_accum import AccumulateGradients, MicroBatch
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
+Tick = Callable[[], None]  # called after every optimizer step
+
+
+@dataclass
+class Job:
+    items: Sequence[Any]
+    loss: Callable[[Any, Any], torch.Tensor]
+    micro_batch: int
+    window: int
+    collate: Callable[[list[Any]], Any] = default_collate  # to (inputs, targets)
+    optimizer: Callable[..., Any] = ADAMW
+    token_loss: Any = None  # for the Trainer, which counts tokens for a `compute_loss_func`
+
+    @property
+    def steps(self) -> int:
+        return self.window // self.micro_batch
+
+    def loader(self) -> Any:
+        return torch.utils.data.DataLoader(self.items, self.micro_batch, collate_fn=self.collate)
+
+
+def bare_loop(job: Job, model: nn.Module, tick: Tick) -> None:
+    optimizer, loader = job.optimizer(model.to(DEVICE).train().parameters()), job.loader()
+    for index, batch in enumerate(loader, start=1):
+        x, y = to_device(batch, DEVICE)
+        (job.loss(model(x), y) / job.steps).backward()
+        if index % job.steps == 0 or index == len(loader):
+            optimizer.step()
+            optimizer.zero_grad()
+            tick()
+
+
+def with_fastai(job: Job, model: nn.Module, tick: Tick, bs: int, cbs: list[Any]) -> None:
+    dl = DataLoader(job.items, bs=bs, create_batch=job.collate, device=DEVICE)
+    optimizer = job.optimizer(model.to(DEVICE).parameters())
+    cbs, lr = [*cbs, Callback(after_step=lambda _: tick())], optimizer.defaults["lr"]
+    learn = quiet_learner(model, dl, job.loss, cbs, opt_func=OptimWrapper(opt=optimizer), lr=lr)
+    if next(model.parameters()).dtype == torch.float64:
+        learn.remove_cb(Recorder)  # it cannot smooth a float64 loss
+    learn.fit(1)
+
+
+def stock_fastai(job: Job, model: nn.Module, tick: Tick) -> None:
+    with_fastai(job, model, tick, job.micro_batch, [GradientAccumulation(job.window)] * (job.steps > 1))
+
+
+def gathering(job: Job, model: nn.Module, tick: Tick, extras: Callable[[], list[Any]] = list) -> None:
+    with_fastai(job, model, tick, job.micro_batch, [AccumulateGradients(job.window), *extras()])
+
+
+def splitting(job: Job, model: nn.Module, tick: Tick, extras: Callable[[], list[Any]] = list, **options: Any) -> None:
+    with_fastai(job, model, tick, job.window, [MicroBatch(**options or {"size": job.micro_batch}), *extras()])
+
+
+def with_lightning(job: Job, model: nn.Module, tick: Tick) -> None:
+    class Task(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: Any) -> torch.Tensor:
+            return job.loss(self.model(batch[0]), batch[1])
+
+        def configure_optimizers(self) -> Any:
+            optimizer = job.optimizer(self.parameters())
+            optimizer.register_step_post_hook(lambda *_: tick())
+            return optimizer
+
+    # barebones is Lightning's own setting for measuring it against other loops.
+    trainer = lightning.Trainer(max_epochs=1, accumulate_grad_batches=job.steps, devices=1, barebones=True)
+    trainer.fit(Task().train(), job.loader())
+
+
+class _ForTrainer(nn.Module):
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        super().__init__()
+        self.model, self.job = model, job
+
+    def forward(self, x: Any, labels: Any = None) -> Any:
+        logits = self.model(x)
+        return {"logits": logits} if labels is None else {"loss": self.job.loss(logits, labels)}
+
+
+def with_trainer(job: Job, model: nn.Module, tick: Tick, sampling: str = "sequential") -> None:
+    def collate(items: list[Any]) -> Any:
+        x, y = job.collate(items)
+        return x if is_theirs else {"x": x, "labels": y}
+
+    is_theirs = hasattr(model, "gpt")
+    model = model.gpt if is_theirs else _ForTrainer(model, job)
+    optimizer = job.optimizer(model.to(DEVICE).parameters())
+    optimizer.register_step_post_hook(lambda *_: tick())
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=job.micro_batch,
+            gradient_accumulation_steps=job.steps,
+            num_train_epochs=1,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            train_sampling_strategy=sampling,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            remove_unused_columns=False,
+        )
+        trainer = transformers.Trainer(
+            model, arguments, collate, job.items, optimizers=(optimizer, None), compute_loss_func=job.token_loss
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+
+
+FRAMEWORKS = {"stock fastai": stock_fastai, "Lightning": with_lightning, "Trainer": with_trainer}
+PEERS = {"bare loop": bare_loop, **FRAMEWORKS}
+OURS = {"`AccumulateGradients`": gathering, "`MicroBatch`": splitting}
+
+
+def taking_turns(runs: dict[str, Callable[[Tick], None]], updates: int = 1) -> dict[str, list[float]]:
+    """Seconds for each turn of so many `updates`. The first turn includes setting up.
+
+    Each run has a thread and only one is ever awake, so a drift in the machine's speed hits all of them alike.
+    """
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    go, done = {name: threading.Semaphore(0) for name in runs}, threading.Semaphore(0)
+    running = dict.fromkeys(runs)
+
+    def work(name: str) -> None:
+        go[name].acquire()
+        start, ticks = now(), 0
+
+        def tick() -> None:
+            nonlocal start, ticks
+            if (ticks := ticks + 1) % updates == 0:
+                seconds[name].append(now() - start)
+                done.release()
+                go[name].acquire()
+                start = now()
+
+        try:
+            runs[name](tick)
+        finally:
+            del running[name]
+            done.release()
+
+    with ThreadPoolExecutor(len(runs)) as pool:
+        futures, turn = [pool.submit(work, name) for name in runs], 0
+        while running:
+            for name in list(running)[:: -1 if (turn := turn + 1) % 2 else 1]:
+                go[name].release()
+                done.acquire()
+    for future in futures:
+        future.result()
+    return seconds
+
+
+def quartiles(times: Sequence[float], baseline: Sequence[float]) -> str:
+    "The median ratio of the turns after the first, with its quartiles."
+    low, median, high = statistics.quantiles(
+        ours / theirs for ours, theirs in zip(times[1:], baseline[1:], strict=True)
+    )
+    return f"{median:.2f}× ({low:.2f}–{high:.2f})"
