@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint exports pytest cuda notebooks wheel export outputs docs bench
+.PHONY: demo test lint exports pytest cuda notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
@@ -34,7 +34,11 @@ cuda: $(INSTALLED)
 	pytest -rs tests/test_cuda.py
 
 notebooks: $(INSTALLED)
-	OMP_NUM_THREADS=1 nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|segmentation|language_model'
+
+# Two of these take minutes, and one downloads a model.
+tutorials: $(INSTALLED)
+	nbdev-test nbs/tutorials --n-workers 0
 
 # Builds the wheel from the source distribution, and runs the demo from it outside the checkout.
 wheel: $(INSTALLED)

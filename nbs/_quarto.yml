@@ -10,5 +10,25 @@ website:
   search: true
   sidebar:
     style: floating
+    collapse-level: 2
+    contents:
+      - index.ipynb
+      - section: Tutorials
+        contents: tutorials/*.ipynb
+      - section: The large batch
+        contents: [01_accumulate.ipynb, 05_micro_batch.ipynb, 02_tokens.ipynb, 04_accumulate_batchnorm.ipynb, 03_check.ipynb]
+      - section: Less memory
+        contents: [09_memory.ipynb, 10_checkpointing.ipynb, 07_rotate.ipynb, 11_sequences.ipynb, 12_bptt.ipynb]
+      - section: More tools
+        contents: [06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
+      - section: Guides
+        contents: [21_answers.ipynb, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
+      - section: The project
+        contents:
+          - benchmarks.md
+          - 20_demo.ipynb
+          - contributing.md
+          - section: Internals
+            contents: internals/*.ipynb
 
-metadata-files: [nbdev.yml, sidebar.yml]
+metadata-files: [nbdev.yml]

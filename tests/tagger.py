@@ -15,7 +15,8 @@ class Tagger(nn.Module):
 
     def __init__(self, norms=0, blocks=3):
         super().__init__()
-        self.first = nn.Conv1d(5, 4, 1)
+        # A bias that BatchNorm takes out again has only rounding for a gradient, which Adam would magnify.
+        self.first = nn.Conv1d(5, 4, 1, bias=norms < blocks)
         self.blocks = nn.Sequential(*(block(index >= blocks - norms) for index in range(blocks)))
         self.grown, self.last = nn.Identity(), nn.Conv1d(4, 3, 1)
         self.double()

@@ -57,6 +57,7 @@ def test_ctc(loss, split):
     assert accumulation_error(TimeFirst(), data, loss, cbs, bs, n_inp=1, lr=0.01) < EXACT
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such loss")
 def test_linear_cross_entropy():
     loss = nn.LinearCrossEntropyLoss(4, 3, weight=WEIGHT, ignore_index=0).double()
     assert accumulation_error(mlp(4), classes(), loss) < EXACT

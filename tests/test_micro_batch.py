@@ -370,6 +370,7 @@ def test_large_logits_are_not_kept_in_training_or_validation():
     assert counts == [1] * 32
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such loss")
 def test_a_chunked_output_layer():
     model, data = ClassesFirst(), padded_tokens()
     model.head = nn.Linear(3, 3, bias=False).double()

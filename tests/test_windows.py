@@ -94,7 +94,7 @@ def test_any_split_of_any_loss(draw, name, opt, seed):
     cuts = sorted(draw.draw(st.sets(st.integers(1, N - 1), min_size=1, max_size=12)))
     sizes, per_window = torch.tensor([0, *cuts, N]).diff().tolist(), draw.draw(st.integers(1, 6))
     windows = [sum(sizes[start : start + per_window]) for start in range(0, len(sizes), per_window)]
-    if not all(loss(model(x), *yb).isfinite() for x, *yb in loader(data, windows)) or "sum" in name:
+    if not all(0 < loss(model(x), *yb).abs() < torch.inf for x, *yb in loader(data, windows)) or "sum" in name:
         windows, per_window = [N], len(sizes)  # the reference cannot take a window without targets
     settings = {"opt": OPTIMIZERS[opt], "n_inp": 1}
     ours = learner(model, data, sizes, loss, [AccumulateGradients(n_batches=per_window)], **settings)
