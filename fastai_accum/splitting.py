@@ -80,9 +80,9 @@ class Splitting(Filling):
         self._keeps: bool | None = None
         return SplitBatch(whole, prepared, self._cores if whole.samples else [])
 
-    def _pieces(self, batch: SplitBatch, size: int) -> list[Piece]:
+    def _pieces(self, batch: SplitBatch, size: int, may_trim: bool = True) -> list[Piece]:
         batch.forget_outputs()
-        trimmed = self.trimming.pieces(batch, size) if self.trimming and self.learn.training else None
+        trimmed = self.trimming.pieces(batch, size) if self.trimming and may_trim and self.learn.training else None
         return trimmed or [batch.piece(slice(start, start + size)) for start in range(0, batch.whole.samples, size)]
 
     def _first_forward(self, piece: Piece, pieces: list[Piece]) -> AbstractContextManager[None]:
@@ -130,9 +130,9 @@ class Splitting(Filling):
         return len(pieces) > 1 or self.replicas.count > 1
 
     def _train_trial(self, batch: SplitBatch, size: int) -> bool:
-        "Two micro-batches, since the second meets the first one's gradients."
-        pieces = self._pieces(batch, size)
-        return self._first_pass(batch, pieces, (pieces * 2)[:2], probe=False)
+        "Two micro-batches, since the second meets the first one's gradients. Uncut, since later text may be longer."
+        pieces = self._pieces(batch, size, may_trim=False)
+        return self._first_pass(batch, pieces, pieces[:1] * 2, probe=False)
 
     def _train(self, batch: SplitBatch, size: int) -> bool:
         if self._may_be_coupled:

@@ -153,3 +153,15 @@ def test_the_search_agrees_with_trying_every_size(budget, most, power, refused_a
 
     found = largest_fitting(lambda size: probes.append(size) or cost(size), budget, most)
     assert found == sum(cost(size) <= budget for size in range(1, most + 1)) and len(probes) < 25
+
+
+def test_a_budget_holds_for_text_that_is_longer_than_the_first_batchs():
+    ids = torch.randint(1, 500, (64, 128))
+    ids[1:32, 8:] = 0
+    model, budget = nn.Sequential(nn.Embedding(500, 1024), nn.Linear(1024, 500)), 30e6
+    cbs = [MicroBatch(memory=budget, pad_idx=0), SkipValidation()]
+    learn = learner(model, (ids, ids), 32, lambda pred, y: F.cross_entropy(pred.mT, y, ignore_index=0), cbs)
+    learn.fit(1)
+    size = learn.micro_batch.micro_size
+    learn = learner(model, (ids, ids), 32, learn.loss_func, [MicroBatch(size, pad_idx=0), SkipValidation()])
+    assert 0.8 * budget < weights(model).nbytes + profiled_peak(lambda: learn.fit(1)) < 1.02 * budget
