@@ -99,7 +99,7 @@ class Attempts:
         return held + bytes_in(tensors_in((whole.xb, whole.yb))) + usage.peak
 
     def _start_again(self) -> None:
-        self.learn.pred = self.learn.loss = self.learn.loss_grad = None
+        self.window.drop_graph()
         self.batch.forget_outputs()
         for state in self._states:
             state.restore()

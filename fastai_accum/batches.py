@@ -71,7 +71,10 @@ def count_samples(xb: Sequence[Any], yb: Sequence[Any]) -> int:
         for tensor in [part] if isinstance(part, Tensor) else tensors_in(part):
             if shape := tensor.shape:
                 return shape[0]
-    raise ValueError("The batch holds no tensor with a first dimension, so its samples cannot be counted.")
+    raise ValueError(
+        "The batch holds no tensor with a first dimension, so its samples cannot be counted. "
+        "Have the loader stack them along the first dimension."
+    )
 
 
 def samples_in(batch: Sequence[Any]) -> int:

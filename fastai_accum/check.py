@@ -26,6 +26,7 @@ from torch import Tensor
 from .accumulate import AccumulateGradients
 from .batches import RaggedError, join, map_leaves, samples_in, take_rows
 from .callback import WindowCallback
+from .denominators import DEFAULT_IGNORE_INDEX
 from .determinism import NoDropout
 from .gathering import batch_size
 from .losses import loss_setting
@@ -33,7 +34,6 @@ from .meter import is_out_of_memory
 from .problems import plural
 from .rehearsal import Rehearsal, gradient_callbacks
 from .replay import leaving_no_trace
-from .trace import DEFAULT_IGNORE_INDEX
 
 # %% ../nbs/03_check.ipynb #cf0a44df
 @dataclass(frozen=True, repr=False)
@@ -135,7 +135,9 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
         samples = sum(map(samples_in, window.batches))
         if window.gradient is None:
             if not stock or not samples:
-                raise ValueError("A whole epoch made no update: the loader is empty, or every target is ignored.")
+                raise ValueError(
+                    "A whole epoch made no update. Check that the loader yields batches with unignored targets."
+                )
             cause = f"GradientAccumulation makes no update in an epoch of {samples} samples: use AccumulateGradients."
             return AccumulationCheck(1.0, False, [cause], "against the epoch as one batch")
         compared = f"for {plural(samples, 'sample')} against one batch"

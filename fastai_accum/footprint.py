@@ -60,7 +60,8 @@ class Footprint:
             twin.fit(updates)
         if self._updates_left == updates:
             raise ValueError(
-                "No update was made, so there is nothing to measure: the loader is empty, or every step is skipped."
+                "No update was made, so there is nothing to measure. Check that the loader yields batches, and that "
+                "no callback skips every step."
             )
         self.peak = self.resident + self.usage.peak
 

@@ -34,7 +34,7 @@ def _listed_batch_sizes(dl: Any) -> list[int] | None:
     "The sizes of a loader's batches, where they can be read without loading anything."
     if isinstance(sampler := getattr(dl, "batch_sampler", None), Sequence):
         return [len(indices) for indices in sampler]
-    is_listed = isinstance(dl, DataLoader) and not dl.shuffle if not is_a(dl, "DistributedDL") else False
+    is_listed = isinstance(dl, DataLoader) and not is_a(dl, "DistributedDL") and not dl.shuffle
     batches = dl.dataset if is_listed else dl
     return list(map(samples_in, batches)) if isinstance(batches, Sequence) else None
 

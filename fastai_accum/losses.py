@@ -14,7 +14,7 @@ import fastai.losses
 from fastai.callback.mixup import MixHandler
 from torch import nn
 
-from .trace import TORCH_LOSSES
+from .denominators import TORCH_LOSSES
 
 # %% ../nbs/internals/20_losses.ipynb #6ddb2f6b
 def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:

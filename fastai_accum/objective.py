@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .batches import RaggedError, count_samples, join, map_tensors, take_rows, tensors_in
 from .batchnorm import is_accumulating
+from .denominators import DEFAULT_IGNORE_INDEX
 from .graphs import ends_in_a_mean
 from .losses import is_stock, loss_modules
 from .problems import Warnings
@@ -23,7 +24,7 @@ from .reading import ALREADY_A_MEAN, LossReader, Reading, as_token_mean
 from .replay import ModuleState, RandomState, leaving_no_trace
 from .separability import adds_up
 from .terms import Count, Term
-from .trace import DEFAULT_IGNORE_INDEX, LossTrace
+from .trace import LossTrace
 
 # %% ../nbs/internals/22_objective.ipynb #b61794bd
 Samples: TypeAlias = tuple[Any, int]  # a nest of per-sample data, and how many samples it holds

@@ -147,13 +147,16 @@ class Passes:
         torch.clear_autocast_cache()  # the weights cast just now have no graph
         return learn.pred, loss
 
+    def drop_graph(self) -> None:
+        "Free the last micro-batch's graph. A loss stays, since callbacks read one even after a cancellation."
+        self.learn.pred, self.learn.loss, self.learn.loss_grad = None, _NO_LOSS, _NO_LOSS
+
     def _predict(self, piece: Piece, fire: Fire) -> LossTrace:
         learn, trace = self.learn, self.objective.new_trace()
         set_attributes(piece.attributes)
         resume_autocast(self.device, self.autocast)
         learn.xb, learn.yb = piece.xb, piece.yb
-        # Frees the last micro-batch's graph before this one's is made. Callbacks read a loss even after a cancellation.
-        learn.pred, learn.loss, learn.loss_grad = None, _NO_LOSS, _NO_LOSS
+        self.drop_graph()
         learn.pred = self.objective.predict(trace, piece.xb)
         fire("after_pred")
         if piece.samples == 1 and self.splits:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from .batches import tensors_in
+from .denominators import DEFAULT_IGNORE_INDEX
 from .losses import is_stock, loss_setting
 from .terms import Count, Term, nonzero, total
-from .trace import DEFAULT_IGNORE_INDEX, LossTrace
+from .trace import LossTrace
 
 # %% ../nbs/internals/21_reading.ipynb #c45d1ac5
 Reading: TypeAlias = Literal["traced", "traced with counts", "tokens", "samples", "sum"]

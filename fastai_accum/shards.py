@@ -8,7 +8,7 @@ __all__ = ['distributed_trainer', 'find_replicas', 'around_trainer', 'batches_in
 # %% ../nbs/internals/28_shards.ipynb #8cb86ec4
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -39,15 +39,16 @@ def find_replicas(learn: Any) -> Replicas:
 @contextmanager
 def around_trainer(learn: Any, allow_sync_batchnorm: bool) -> Iterator[None]:
     "Wrap a whole fit. The trainer unwraps the model and the loaders only if the fit ends well."
-    trainer, model, loaders = distributed_trainer(learn), learn.model, list(learn.dls.loaders)
-    with ExitStack() as stack:
-        if trainer is not None and not allow_sync_batchnorm:
-            stack.enter_context(swapped(trainer, sync_bn=False))
-        try:
+    if (trainer := distributed_trainer(learn)) is None:
+        yield
+        return
+    model, loaders = learn.model, list(learn.dls.loaders)
+    try:
+        with swapped(trainer, sync_bn=trainer.sync_bn and allow_sync_batchnorm):
             yield
-        finally:
-            if trainer is not None and learn.model is not model and (wrapper := find_wrapper(learn.model)):
-                learn.model, learn.dls.loaders = wrapper.module, loaders
+    finally:
+        if learn.model is not model and (wrapper := find_wrapper(learn.model)):
+            learn.model, learn.dls.loaders = wrapper.module, loaders
 
 # %% ../nbs/internals/28_shards.ipynb #c6015523
 def batches_in(dl: Any) -> int:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from .batches import tensors_in
+from .denominators import DEFAULT_IGNORE_INDEX
 from .losses import loss_setting
 from .padding import content_spans, pack
 from .passes import Piece
 from .rows import SplitBatch
-from .trace import DEFAULT_IGNORE_INDEX
 from .window import Window
 
 # %% ../nbs/internals/33_trimming.ipynb #ab070325

@@ -197,7 +197,7 @@ class Window(Passes):
         return True
 
     def _warn_of_changing_terms(self, fits_every_term: bool) -> None:
-        if len(self.weights.layouts | self.loss.layouts if self.replicas.count > 1 else self.weights.layouts) > 1:
+        if len(self.weights.layouts) > 1 or (self.replicas.count > 1 and len(self.loss.layouts) > 1):
             self.warnings.once(
                 "layout",
                 "The loss has different terms from one micro-batch to the next, so they may be weighted wrongly. "

@@ -140,6 +140,20 @@ def test_exact_mode_with_any_split(sizes, seed):
     assert error(ours, reference, model) < EXACT
 
 
+def test_sync_batchnorm_is_converted_and_turned_back():
+    model, data = cnn(nn.SyncBatchNorm), images(32)
+    ours, reference = trained_pair(model, data, F.cross_entropy, [AccumulateGradients(16), AccumulateBatchNorm(True)])
+    assert error(ours, reference, model) < EXACT and type(ours.model[1]) is nn.SyncBatchNorm
+
+
+def test_sync_batchnorm_does_not_communicate_under_accumulation(monkeypatch):
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", None)
+    learn = learner(cnn(nn.SyncBatchNorm), images(32), 4, F.cross_entropy, [AccumulateGradients(16)])
+    with pytest.warns(AccumulationWarning, match="3 BatchNorm layers see 4 samples"):
+        learn.fit(1)
+    assert "forward" not in vars(learn.model[1])
+
+
 def test_exact_mode_in_float32_with_a_mean_far_above_the_spread():
     x, y = classes(16)
     model = nn.Sequential(nn.BatchNorm1d(5, momentum=1.0), nn.Linear(5, 3))
