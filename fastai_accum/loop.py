@@ -8,11 +8,14 @@ __all__ = ['Loop']
 # %% ../nbs/internals/40_loop.ipynb #a7205848
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.callback.schedule import LRFinder, ParamScheduler
+from fastai.learner import Learner
+from fastai.torch_core import to_device
 
 from .batches import count_samples, take_rows
 from .bookmark import Bookmark
@@ -29,6 +32,13 @@ from .shards import real_samples
 from .window import Window
 
 # %% ../nbs/internals/40_loop.ipynb #2e6301ea
+def _moving_batches_directly(learn: Any) -> AbstractContextManager[None]:
+    "fastai's `_set_device` picks the model's device too, but asks CUDA about its devices for every batch first."
+    if getattr(learn._set_device, "__func__", None) is not Learner._set_device:
+        return nullcontext()
+    return swapped(learn, _set_device=partial(to_device, device=next(learn.model.parameters()).device))
+
+
 class Loop:
     "Takes the place of `Learner`'s work on a batch, for one fit or one validation."
 
@@ -144,7 +154,7 @@ class Loop:
         self.recording.begin_epoch()
         learn.opt.zero_grad()  # a gradient left from before would be rescaled with the window's
         try:
-            with self.recording.weighing_losses():
+            with self.recording.weighing_losses(), _moving_batches_directly(learn):
                 all_batches()
                 if self.window.is_open:  # the loader gave fewer batches than its length
                     self._after_batch(self._update(is_full=False), has_batch=False)
