@@ -1,9 +1,10 @@
 """Text of uneven length
 
-distilgpt2 on 352 shuffled paragraphs of Python's documentation, cut at 128 tokens: 11 windows of 32 at micro-batch 4,
-timed and measured as in the section above. The peers pad each micro-batch to its own longest paragraph. `n_tokens=512`
+distilgpt2 on 224 shuffled paragraphs of Python's documentation, cut at 128 tokens: 7 windows of 32 at micro-batch 4,
+timed as in the section above. The peers pad each micro-batch to its own longest paragraph. `n_tokens=512`
 is what their micro-batch holds at its longest. Every row trains on the same tokens, so the speed-up is that of tokens
-per second; it is from the total time, less the first window's.
+per second; it is from the total time, less the first window's. The last column, which sets the memory, is the most
+positions that went through the model at once.
 
 The last two rows are the Trainer's own ways to save padding. `group_by_length` changes which samples share an update.
 `batch_rebalance` does not, and varies the micro-batch's size as `n_tokens` does. Both shuffle, so their windows are
@@ -11,11 +12,10 @@ not the other rows'.
 """
 
 import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from common import megabytes, peak_bytes, table
+from common import table
 from models import END_OF_TEXT, DistilGPT2, collate_pair, own_loss, paragraphs
 from peers import FRAMEWORKS, PEERS, Job, quartiles, splitting, taking_turns, with_trainer
 
@@ -30,20 +30,26 @@ GROUPED = {
 
 def run() -> list[str]:
     model, tools = DistilGPT2(), TOOLS | GROUPED
-    items, lengths = [{"input_ids": ids} for ids in paragraphs()[:352]], {name: [] for name in tools}
+    items, lengths = [{"input_ids": ids} for ids in paragraphs()[:224]], {name: [] for name in tools}
 
     def collate(name: str, chosen: list[Any]) -> Any:
         lengths[name] += [len(item["input_ids"]) for item in chosen]
         return collate_pair(chosen)
 
     jobs = {name: Job(items, own_loss, 4, 32, partial(collate, name)) for name in tools}
-    seconds = taking_turns({name: partial(tool, jobs[name], copy.deepcopy(model)) for name, tool in tools.items()})
+    models, largest = {name: copy.deepcopy(model) for name in tools}, dict.fromkeys(tools, 0)
+
+    def note(name: str, _: Any, inputs: Any) -> None:
+        largest[name] = max(largest[name], inputs[0].numel())
+
+    for name in tools:
+        models[name].gpt.get_input_embeddings().register_forward_pre_hook(partial(note, name))
+    seconds = taking_turns({name: partial(tool, jobs[name], models[name]) for name, tool in tools.items()})
     rates = {name: sum(lengths[name][32:]) / sum(seconds[name][1:]) for name in tools}
     fastest, rows = max(FRAMEWORKS, key=rates.__getitem__), []
-    for name, tool in tools.items():
-        short = replace(jobs[name], items=jobs[name].items[:64])
-        peak = peak_bytes(partial(tool, short, copy.deepcopy(model), lambda: None))
+    for name in tools:
         by_window = quartiles(seconds[fastest], seconds[name]) if name in TOOLS and name != fastest else ""
         speed_up = f"{rates[name] / rates[fastest]:.2f}×"
-        rows.append([name, f"{rates[name]:.0f}", speed_up, by_window, f"{seconds[name][0]:.1f} s", megabytes(peak)])
-    return [table(["", "tokens/s", "speed-up over the fastest framework", "by window", "first window", "peak"], rows)]
+        rows.append([name, f"{rates[name]:.0f}", speed_up, by_window, f"{seconds[name][0]:.1f} s", largest[name]])
+    header = ["", "tokens/s", "speed-up over the fastest framework", "by window", "first window", "positions"]
+    return [table(header, rows)]

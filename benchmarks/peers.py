@@ -1,15 +1,15 @@
 """One epoch of the same job in each tool, and a way to have them take turns."""
 
 import logging
+import random
 import statistics
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import greenlet
 import lightning
 import torch
 import transformers
@@ -34,14 +34,15 @@ class Job:
     window: int
     collate: Callable[[list[Any]], Any] = default_collate  # to (inputs, targets)
     optimizer: Callable[..., Any] = ADAMW
+    fastai_loader: bool = False
     token_loss: Any = None  # for the Trainer, which counts tokens for a `compute_loss_func`
 
     @property
     def steps(self) -> int:
         return self.window // self.micro_batch
 
-    def loader(self) -> Any:
-        return torch.utils.data.DataLoader(self.items, self.micro_batch, collate_fn=self.collate)
+    def loader(self, bs: int | None = None) -> Any:
+        return torch.utils.data.DataLoader(self.items, bs or self.micro_batch, collate_fn=self.collate)
 
 
 def bare_loop(job: Job, model: nn.Module, tick: Tick) -> None:
@@ -56,7 +57,7 @@ def bare_loop(job: Job, model: nn.Module, tick: Tick) -> None:
 
 
 def with_fastai(job: Job, model: nn.Module, tick: Tick, bs: int, cbs: list[Any]) -> None:
-    dl = DataLoader(job.items, bs=bs, create_batch=job.collate, device=DEVICE)
+    dl = DataLoader(job.items, bs=bs, device=DEVICE) if job.fastai_loader else job.loader(bs)
     optimizer = job.optimizer(model.to(DEVICE).parameters())
     cbs, lr = [*cbs, Callback(after_step=lambda _: tick())], optimizer.defaults["lr"]
     learn = quiet_learner(model, dl, job.loss, cbs, opt_func=OptimWrapper(opt=optimizer), lr=lr)
@@ -144,38 +145,25 @@ OURS = {"`AccumulateGradients`": gathering, "`MicroBatch`": splitting}
 def taking_turns(runs: dict[str, Callable[[Tick], None]], updates: int = 1) -> dict[str, list[float]]:
     """Seconds for each turn of so many `updates`. The first turn includes setting up.
 
-    Each run has a thread and only one is ever awake, so a drift in the machine's speed hits all of them alike.
+    Each run is a coroutine and the order is shuffled, so a drift in the machine's speed hits all of them alike.
     """
     seconds: dict[str, list[float]] = {name: [] for name in runs}
-    go, done = {name: threading.Semaphore(0) for name in runs}, threading.Semaphore(0)
-    running = dict.fromkeys(runs)
+    scheduler, ticks = greenlet.getcurrent(), 0
 
-    def work(name: str) -> None:
-        go[name].acquire()
-        start, ticks = now(), 0
+    def tick() -> None:
+        nonlocal ticks
+        if (ticks := ticks + 1) % updates == 0:
+            scheduler.switch()
 
-        def tick() -> None:
-            nonlocal start, ticks
-            if (ticks := ticks + 1) % updates == 0:
+    running, order = {name: greenlet.greenlet(partial(run, tick)) for name, run in runs.items()}, random.Random(0)
+    while running:
+        for name in order.sample(list(running), len(running)):
+            start, ticks = now(), 0
+            running[name].switch()
+            if running[name].dead:
+                del running[name]
+            else:
                 seconds[name].append(now() - start)
-                done.release()
-                go[name].acquire()
-                start = now()
-
-        try:
-            runs[name](tick)
-        finally:
-            del running[name]
-            done.release()
-
-    with ThreadPoolExecutor(len(runs)) as pool:
-        futures, turn = [pool.submit(work, name) for name in runs], 0
-        while running:
-            for name in list(running)[:: -1 if (turn := turn + 1) % 2 else 1]:
-                go[name].release()
-                done.acquire()
-    for future in futures:
-        future.result()
     return seconds
 
 

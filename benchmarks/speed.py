@@ -1,13 +1,14 @@
 """Speed and memory beside the peers
 
-Every tool gets the same model, samples, micro-batch and torch's fused AdamW, with no logging, clipping or validation.
-Lightning runs in its `barebones` mode. The tools take turns of a few updates each; a ratio is the median over the turns
-after the first, with its quartiles. The first turn, which includes each tool's set-up and our tests of the first
-window, stands apart. Peak memory is over two updates, with gradients and optimizer state but without the weights.
+Every tool gets the same model, micro-batch, torch `DataLoader` and fused AdamW, with no logging, clipping or
+validation. Lightning runs in its `barebones` mode. The tools take turns of a few updates each;
+a ratio is the median over the turns after the first, with its quartiles. The first turn, which includes each tool's
+set-up and our tests of the first window, stands apart. Peak memory is over two updates, with
+gradients and optimizer state but without the weights.
 
 - MLP: 784-128-10, micro-batch 8, window 64; 40 turns of 10 updates.
 - ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 40 turns of one update.
-- distilgpt2: 64 tokens per sample, so no padding, micro-batch 4, window 16; 12 turns of one update.
+- distilgpt2: 32 tokens per sample, so no padding, micro-batch 4, window 16; 12 turns of one update.
 """
 
 import copy
@@ -21,8 +22,15 @@ import torch.nn.functional as F
 import torchvision
 from common import megabytes, peak_bytes, table
 from models import DistilGPT2, collate_pair, mlp, noise_images, own_loss
-from peers import OURS, PEERS, Job, quartiles, taking_turns
+from peers import OURS, PEERS, Job, gathering, quartiles, taking_turns
 from torch import nn
+
+
+def on_fastais_loader(job: Job, *arguments: Any) -> None:
+    gathering(replace(job, fastai_loader=True), *arguments)
+
+
+FASTAI_LOADER = {"`AccumulateGradients` on fastai's `DataLoader`": on_fastais_loader}
 
 
 def compare(title: str, model: nn.Module, job: Job, tools: dict[str, Any], updates: int = 1) -> str:
@@ -49,9 +57,9 @@ def run() -> list[str]:
     def images(count: int, shape: tuple[int, ...], window: int) -> Job:
         return Job(list(zip(*noise_images(count, shape), strict=True)), F.cross_entropy, 8, window)
 
-    tools, text = PEERS | OURS, list(torch.randint(50000, (13 * 16, 64)))
+    tools, text = PEERS | OURS, list(torch.randint(50000, (13 * 16, 32)))
     return [
-        compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools, updates=10),
+        compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools | FASTAI_LOADER, updates=10),
         compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(41 * 32, (3, 64, 64), 32), tools),
         compare("distilgpt2", DistilGPT2(), Job(text, own_loss, 4, 16, collate_pair), tools),
     ]

@@ -12,10 +12,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
 from fastai.callback.core import CancelBatchException, CancelStepException
 from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.learner import Learner
 from fastai.torch_core import to_device
+from torch import Tensor
 
 from .batches import count_samples, take_rows
 from .bookmark import Bookmark
@@ -32,11 +34,16 @@ from .shards import real_samples
 from .window import Window
 
 # %% ../nbs/internals/40_loop.ipynb #2e6301ea
+def _to_device(device: torch.device, batch: Any) -> Any:
+    is_there = type(batch) in (list, tuple) and all(type(part) is Tensor and part.device == device for part in batch)
+    return batch if is_there else to_device(batch, device)
+
+
 def _moving_batches_directly(learn: Any) -> AbstractContextManager[None]:
     "fastai's `_set_device` picks the model's device too, but asks CUDA about its devices for every batch first."
     if getattr(learn._set_device, "__func__", None) is not Learner._set_device:
         return nullcontext()
-    return swapped(learn, _set_device=partial(to_device, device=next(learn.model.parameters()).device))
+    return swapped(learn, _set_device=partial(_to_device, next(learn.model.parameters()).device))
 
 
 class Loop:

@@ -112,9 +112,10 @@ class LossReader:
     def read(self, reading: Reading, trace: LossTrace, pred: Any, yb: Sequence[Any], samples: int) -> Tensor:
         traced = reading.startswith("traced") and not callable(self.rescale)
         trace.numbers_are_counts = reading == "traced with counts"
+        trace.guards_terms = not is_stock(self.learn.loss_func)
         with trace if traced else nullcontext():
             loss: Tensor = self.learn.loss_func(pred, *yb)
-        trace.numbers_are_counts = False
+        trace.numbers_are_counts, trace.guards_terms = False, True
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ValueError(

@@ -74,6 +74,7 @@ class LossTrace(TorchFunctionMode):
         super().__init__()
         self.numbers_are_counts = False  # whether `x.sum() / 8` divides by a count or by a constant
         self.keep_elements = False
+        self.guards_terms = True  # by handing out copies, in case the code changes a scalar in place
         self.also_ignore: int | None = None  # a target value to leave out, beside the loss's own
         self.rows: int | None = None  # if set, a sum over anything with another first dimension is opaque
         self.counted: Tensor | None = None  # which targets the latest torch loss counted
@@ -200,7 +201,12 @@ class LossTrace(TorchFunctionMode):
     def _start(self, term: Term) -> Tensor:
         # Tensor subclasses cost a Python call for every later operation.
         plain = term.value if type(term.value) is Tensor else term.value.as_subclass(Tensor)
-        return self.declare(plain, [term._replace(value=plain)])
+        terms = [term if plain is term.value else term._replace(value=plain)]
+        if self.guards_terms:
+            return self.declare(plain, terms)
+        with DisableTorchFunction():
+            self._remember(plain, terms)
+        return plain
 
     def _torch_loss(self, function: Any, arguments: dict[str, Any]) -> Tensor:
         legacy = arguments.pop("size_average", None), arguments.pop("reduce", None)
