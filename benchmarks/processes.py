@@ -87,7 +87,7 @@ def launch(processes: int, what: str) -> str:
 
 
 def run() -> list[str]:
-    rows = [[count, launch(count, "sliding")] for count in (2, 8)]
+    rows = ([count, launch(count, "sliding")] for count in (2, 8))
     return [launch(2, "speed"), table(["sliding BatchNorm at micro-batch 2, processes", "accuracy, %"], rows)]
 
 

@@ -66,8 +66,10 @@ class Trimming:
             }
             # The first has the most content to tell by.
             if piece := next((piece for piece in cuts if padded[piece] != cuts[piece]), None):
-                assert piece.rows is not None
-                self.is_safe[side] = self._is_same(piece, batch.piece(piece.rows, padded[piece]), with_loss)
+                assert isinstance(piece.rows, list)
+                rows = piece.rows[: max(1, self.n_tokens // batch.length)] if self.n_tokens else piece.rows
+                short, long = (batch.piece(rows, kept) for kept in (cuts[piece], padded[piece]))
+                self.is_safe[side] = self._is_same(short, long, with_loss)
                 if not self.is_safe[side]:
                     if side == "trailing":
                         self._warn("its output or its loss depends on the padding")

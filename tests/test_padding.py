@@ -133,8 +133,7 @@ def test_micro_batches_of_a_number_of_tokens(lengths, n_tokens, pads_left):
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
     assert ours.recorder.values[0][1] == pytest.approx(reference.recorder.values[0][1])
-    # Only the first window has a pass with its padding on, to test the cut.
-    ours.fit(2, cbs=Callback(after_pred=lambda cb: shapes.append(cb.x.shape) if cb.epoch else None))
+    ours.fit(1, cbs=Callback(after_pred=lambda cb: shapes.append(cb.x.shape)))
     assert all(rows == 1 or rows * length <= n_tokens for rows, length in shapes)
 
 
