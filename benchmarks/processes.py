@@ -1,12 +1,11 @@
 """Several processes
 
-Processes of one thread each on one machine's CPU, over gloo, with a model in `DistributedDataParallel`. Time is for two
-processes: an MLP of 8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 7 rounds of 4
-updates. A communication hook counts the gradient's bytes. The bare loop uses `no_sync`.
-
-Accuracy is that of the section on BatchNorm from scratch, with the same windows of 32 shared between the processes.
+Two processes of one thread each on one machine's CPU, over gloo, with a model in `DistributedDataParallel`: an MLP of
+8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 7 rounds of 4 updates. A communication
+hook counts the gradient's bytes. The bare loop uses `no_sync`.
 """
 
+import os
 import subprocess
 import sys
 import warnings
@@ -17,16 +16,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import accuracy, interleaved, over_seeds, quiet_learner, ratio, table
-from fastai.basics import Adam
-from fastai.callback import schedule  # noqa: F401 (adds fit_one_cycle)
+from common import interleaved, quiet_learner, ratio, table
 from fastai.callback.training import GradientAccumulation
-from models import fashion_mnist, small_resnet
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from fastai_accum import AccumulateBatchNorm, AccumulateGradients
+from fastai_accum import AccumulateGradients
 
 
 def bare_epoch(model: Any, batches: list[Any]) -> None:
@@ -63,38 +59,17 @@ def speed() -> str:
     return table(["", "all-reduces per update", "time against the bare loop"], rows)
 
 
-def sliding(seed: int) -> float:
-    torch.manual_seed(seed)
-    model, (x, y), rows = small_resnet(), fashion_mnist("train"), torch.randperm(60_000)[: 250 * 32]
-    batches = [(x[each], y[each]) for each in rows.split(2)[dist.get_rank() :: dist.get_world_size()]]
-    cbs = [AccumulateGradients(32), AccumulateBatchNorm()]
-    quiet_learner(DistributedDataParallel(model), batches, F.cross_entropy, cbs, opt_func=Adam).fit_one_cycle(1, 0.01)
-    return accuracy(model, fashion_mnist("t10k")) if dist.get_rank() == 0 else 0.0
-
-
-def launch(processes: int, what: str) -> str:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [
-        "env",
-        "CUDA_VISIBLE_DEVICES=",
-        "OMP_NUM_THREADS=1",
-        *torchrun,
-        f"--nproc-per-node={processes}",
-        __file__,
-        what,
-    ]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.split("RESULT")[1].strip()
-
-
 def run() -> list[str]:
-    rows = ([count, launch(count, "sliding")] for count in (2, 8))
-    return [launch(2, "speed"), table(["sliding BatchNorm at micro-batch 2, processes", "accuracy, %"], rows)]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output([*torchrun, "--nproc-per-node=2", __file__], env=environment, text=True)
+    return [output.split("RESULT")[1].strip()]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
-    result = speed() if sys.argv[1] == "speed" else over_seeds(sliding)
+    result = speed()
     if dist.get_rank() == 0:
         print("RESULT", result)
     dist.destroy_process_group()
