@@ -5,6 +5,11 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    tbl-colwidths: false
+    css: styles.css
+    grid:
+      body-width: 1000px
 
 website:
   search: true
