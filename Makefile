@@ -12,7 +12,7 @@ test: lint exports pytest notebooks wheel
 
 $(INSTALLED): settings.ini setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	touch $@
 
 lint: $(INSTALLED)
