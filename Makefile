@@ -2,18 +2,29 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
+LOCK := requirements-dev.txt
 
-.PHONY: demo test lint exports pytest cuda notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test lock lint exports pytest cuda notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
 
 test: lint exports pytest notebooks wheel
 
-$(INSTALLED): settings.ini setup.py
+# The second install adds nothing, and fails, if the lock does not meet settings.ini.
+$(INSTALLED): $(LOCK) settings.ini setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-deps --requirement $(LOCK)
+	$(VENV)/bin/pip install --quiet --no-index --no-build-isolation --editable '.[dev]'
 	touch $@
+
+# One file for every platform, and every Python from the oldest supported.
+lock:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet uv
+	sed -nE 's/^(dev_)?requirements = //p' settings.ini | tr ' ' '\n' | $(VENV)/bin/uv pip compile - --quiet --upgrade \
+		--universal --python-version $$(sed -n 's/^min_python = //p' settings.ini) \
+		--no-annotate --custom-compile-command 'make lock' --output-file $(LOCK)
 
 lint: $(INSTALLED)
 	ruff check .
@@ -64,5 +75,5 @@ docs: $(INSTALLED)
 	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)\))/](nbs\//g' README.md
 
 bench: $(INSTALLED)
-	$(VENV)/bin/pip install --quiet --editable '.[bench]'
+	$(VENV)/bin/pip install --quiet --constraint $(LOCK) --editable '.[bench]'
 	python benchmarks/run.py $(ONLY)
