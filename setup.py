@@ -3,7 +3,7 @@
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import find_packages, setup
 
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
@@ -20,7 +20,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
     extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "bench")},
-    packages=["fastai_accum"],
+    packages=find_packages(include=["fastai_accum*"]),
     package_data={"fastai_accum": ["py.typed"]},
     entry_points={"nbdev": ["fastai_accum=fastai_accum._modidx:d"]},
 )

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from common import DEVICE
 
-from fastai_accum.problems import plural
+from fastai_accum.plain.problems import plural
 
 PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
 BENCHMARKS = [

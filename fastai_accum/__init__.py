@@ -5,18 +5,19 @@ The names listed here are the public API. The modules they come from are interna
 
 from importlib.metadata import version
 
+from . import callback as callback  # names the class that exports store
 from . import check as check  # adds Learner.check_accumulation
 from . import memory as memory  # adds Learner.memory_report and Learner.bs_find
 from .accumulate import AccumulateGradients
 from .accumulate_batchnorm import AccumulateBatchNorm
-from .batchnorm import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
+from .batchnorm.layers import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
 from .bptt import TruncateBPTT
 from .checkpointing import CheckpointActivations
 from .explain import ExplainRetainGraph
 from .gradients import GradientNoiseScale
 from .grow import GrowNetwork
 from .micro_batch import MicroBatch
-from .problems import AccumulationWarning
+from .plain.problems import AccumulationWarning
 from .rotate import RotateLayers
 from .sequences import unroll
 from .surgery import IdentityBlock, widen

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['AccumulateGradients']
 
-# %% ../nbs/01_accumulate.ipynb #cdc108b1
+# %% ../nbs/01_accumulate.ipynb #224ead9e
 from fastai.callback.core import Callback
 
-from .callback import WindowCallback
-from .gathering import Gathering, Size
-from .loop import Loop
-from .problems import whole_number
-from .reading import Rescale
+from .fit.gathering import Gathering, Size
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.problems import whole_number
+from .window.reading import Rescale
 
 # %% ../nbs/01_accumulate.ipynb #d467c298
 class AccumulateGradients(WindowCallback):

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['AccumulateBatchNorm']
 
-# %% ../nbs/04_accumulate_batchnorm.ipynb #2d4fe0a6
+# %% ../nbs/04_accumulate_batchnorm.ipynb #cdb40837
 import math
 
 from fastai.callback.core import Callback
 
-from .callback import WindowCallback
-from .loop import Loop
-from .problems import whole_number
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.problems import whole_number
 
 # %% ../nbs/04_accumulate_batchnorm.ipynb #ff01fcec
 class AccumulateBatchNorm(WindowCallback):

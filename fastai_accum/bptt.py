@@ -5,30 +5,30 @@
 # %% auto #0
 __all__ = ['TruncateBPTT']
 
-# %% ../nbs/12_bptt.ipynb #5674ce4c
+# %% ../nbs/12_bptt.ipynb #8e86cb1f
 from collections.abc import Iterator
 from functools import partial
 
 from fastai.callback.core import Callback
 from torch import Tensor, nn
 
-from .batches import map_tensors, tensors_in
-from .callback import WindowCallback
-from .loop import Loop
-from .padding import cut
-from .passes import Piece
-from .problems import whole_number
-from .replay import own_attributes
-from .rows import join_outputs
+from .batch.padding import cut
+from .batch.rows import map_tensors, tensors_in
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.problems import whole_number
+from .plain.replay import own_attributes
+from .window.passes import Piece
+from .window.rows import join_outputs
 
-# %% ../nbs/12_bptt.ipynb #985d30ea
+# %% ../nbs/12_bptt.ipynb #cb4009f7
 def _detach_state(model: nn.Module) -> None:
     for module in model.modules():
         for name, value in own_attributes(module).items():
             if any(tensor.grad_fn is not None for tensor in tensors_in(value)):
                 vars(module)[name] = map_tensors(lambda tensor: tensor if tensor.is_leaf else tensor.detach(), value)
 
-
+# %% ../nbs/12_bptt.ipynb #3bc1e095
 def _chunks(loop: Loop, size: int, batch: Piece) -> Iterator[Piece]:
     learn, shapes = loop.learn, [tuple(tensors_in(part)[0].shape) for part in (batch.xb, batch.yb)]
     if len(shapes[0]) < 2 or shapes[0][:2] != shapes[1][:2]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AccumulationCheck']
 
-# %% ../nbs/03_check.ipynb #10e247a6
+# %% ../nbs/03_check.ipynb #4a59ea63
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -24,16 +24,16 @@ from fastcore.basics import patch
 from torch import Tensor
 
 from .accumulate import AccumulateGradients
-from .batches import RaggedError, join, map_leaves, samples_in, take_rows
-from .callback import WindowCallback
-from .denominators import DEFAULT_IGNORE_INDEX
-from .determinism import NoDropout
-from .gathering import batch_size
-from .losses import loss_setting
-from .meter import is_out_of_memory
-from .problems import plural
-from .rehearsal import Rehearsal, gradient_callbacks
-from .replay import leaving_no_trace
+from .batch.rows import RaggedError, join, map_leaves, samples_in, take_rows
+from .fit.gathering import batch_size
+from .fit.stages import WindowCallback
+from .loss.denominators import DEFAULT_IGNORE_INDEX
+from .loss.stock import loss_setting
+from .measure.rehearsal import Rehearsal, gradient_callbacks
+from .plain.determinism import NoDropout
+from .plain.meter import is_out_of_memory
+from .plain.problems import plural
+from .plain.replay import leaving_no_trace
 
 # %% ../nbs/03_check.ipynb #cf0a44df
 @dataclass(frozen=True, repr=False)
@@ -49,13 +49,13 @@ class AccumulationCheck:
         verdict = f"{'Exact' if self.exact else 'Not exact'}: error {self.error:.2g}, {self.compared}."
         return "\n- ".join([verdict, *self.causes])
 
-# %% ../nbs/03_check.ipynb #1517cb8b
+# %% ../nbs/03_check.ipynb #83e4fb46
 def _unshuffled(dl: Any, size: int) -> Any:
     if isinstance(dl, DataLoader):
         return dl.new(bs=size, shuffle=False, drop_last=False)
     return torch.utils.data.DataLoader(dl.dataset, size, collate_fn=dl.collate_fn)
 
-
+# %% ../nbs/03_check.ipynb #6bb1911a
 def _pad_alike(batches: list[Any], ignore_index: int) -> list[Any]:
     "Pad on the right to one shape: targets with `ignore_index`, inputs with 0."
 
@@ -71,19 +71,19 @@ def _pad_alike(batches: list[Any], ignore_index: int) -> list[Any]:
         for xb, yb in zip(inputs, targets, strict=True)
     ]
 
-
+# %% ../nbs/03_check.ipynb #37480b83
 def _other_split(batches: list[Any], samples_at_once: int) -> list[Any]:
     "The same samples in micro-batches of another size: smaller, unless they are single already."
     whole, size = join(batches), samples_at_once // 2 or 2
     return [take_rows(whole, slice(start, start + size)) for start in range(0, samples_in(whole), size)]
 
-
+# %% ../nbs/03_check.ipynb #be81717a
 def _error(ours: list[Tensor], reference: list[Tensor]) -> float:
     gap = math.hypot(*(float((a.double() - b.double()).norm()) for a, b in zip(ours, reference, strict=True)))
     length = math.hypot(*(float(b.double().norm()) for b in reference))
     return gap / length if length else math.inf if gap else 0.0
 
-
+# %% ../nbs/03_check.ipynb #72892240
 def _stock_causes(learn: Any, stock: Any, others: list[Callback], batches: list[Any]) -> list[str]:
     "Why fastai's own accumulation is off, from what ours finds in the same window."
     ours = Rehearsal(learn, [*others, AccumulateGradients(n_batches=len(batches))], batches)
@@ -100,7 +100,7 @@ def _stock_causes(learn: Any, stock: Any, others: list[Callback], batches: list[
         )
     return causes
 
-
+# %% ../nbs/03_check.ipynb #5ede4361
 def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
     "One window as configured, on batches that can be joined."
     dl = learn.dls.train

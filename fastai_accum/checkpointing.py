@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CheckpointPlan', 'CheckpointActivations']
 
-# %% ../nbs/10_checkpointing.ipynb #757d42ca
+# %% ../nbs/10_checkpointing.ipynb #fde172d9
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -14,18 +14,18 @@ from typing import Any
 from fastai.callback.core import Callback, CancelFitException
 from torch import nn
 
-from .blocks import outermost, select
-from .budget import read_bytes, show_bytes
-from .callback import WindowCallback
-from .ddp import unwrapped
-from .footprint import Footprint
-from .loop import Loop
-from .placement import Profile, Segment, checkpointed
-from .problems import plural
-from .rehearsal import gradient_callbacks, understudy
-from .sizing import bucket_bytes
+from .distributed.ddp import unwrapped
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .measure.footprint import Footprint
+from .measure.rehearsal import gradient_callbacks, understudy
+from .model.blocks import outermost, select
+from .model.placement import Profile, Segment, checkpointed
+from .plain.budget import read_bytes, show_bytes
+from .plain.problems import plural
+from .window.sizing import bucket_bytes
 
-# %% ../nbs/10_checkpointing.ipynb #ce04e89c
+# %% ../nbs/10_checkpointing.ipynb #b5d9fe3d
 def _profile(learn: Any, callbacks: list[Callback]) -> Profile | None:
     "Of the first inputs that the model would get, under the callbacks' autocast. None for an empty loader."
     found: list[Profile] = []
@@ -48,7 +48,7 @@ def _profile(learn: Any, callbacks: list[Callback]) -> Profile | None:
         twin.fit(1)
     return found[0] if found else None
 
-
+# %% ../nbs/10_checkpointing.ipynb #b225d4ee
 class _Placed(WindowCallback):
     "A candidate plan, to be measured."
 
@@ -60,7 +60,7 @@ class _Placed(WindowCallback):
     def _configure(self, loop: Loop) -> None:
         loop.during_fit.append(partial(checkpointed, self.learn.model, self._segments))
 
-
+# %% ../nbs/10_checkpointing.ipynb #c1c59033
 def _cheapest_within(budget: int, learn: Any, callbacks: list[Callback], profile: Profile) -> list[Segment]:
     "The profile ranks the plans. What it cannot see, such as the loss and the optimizer, is measured."
     plans = [(profile.peak(plan), plan) for plan in profile.plans()]
@@ -77,7 +77,7 @@ def _cheapest_within(budget: int, learn: Any, callbacks: list[Callback], profile
         allowed = choice[0] - max(excess, choice[0] // 20)
     return best
 
-# %% ../nbs/10_checkpointing.ipynb #173a8014
+# %% ../nbs/10_checkpointing.ipynb #753136c3
 @dataclass(frozen=True, repr=False)
 class CheckpointPlan:
     "What was chosen, and the most bytes of the model's activations that exist at once."
@@ -90,7 +90,7 @@ class CheckpointPlan:
         saving = f"Activations: {show_bytes(self.before)} without, {show_bytes(self.after)} with"
         return f"{saving} {plural(len(self.segments), 'checkpoint')}: {', '.join(self.segments) or 'none would help'}"
 
-
+# %% ../nbs/10_checkpointing.ipynb #44d08f3e
 class CheckpointActivations(WindowCallback):
     "Recompute parts of the model during backward, for the length of a fit."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/20_demo.ipynb #e270c503
+# %% ../nbs/20_demo.ipynb #09bd2ffb
 import argparse
 import math
 import re
@@ -27,16 +27,16 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
 
 from .accumulate import AccumulateGradients
-from .meter import measure_memory
+from .plain.meter import measure_memory
 
-# %% ../nbs/20_demo.ipynb #b421b2f8
+# %% ../nbs/20_demo.ipynb #a6001456
 _WINDOW, _MICRO_BATCH = 32, 4
 _FEWEST_PARAGRAPHS, _MOST_PARAGRAPHS, _MOST_BYTES = 2 * _WINDOW, 1500, 192
 _MOST_CHARACTERS = 5_000_000
 _UPDATES = 40
 _PADDING = -100
 
-
+# %% ../nbs/20_demo.ipynb #86912d40
 class _ByteModel(nn.Module):
     "Predicts the next byte from the last eight."
 
@@ -51,11 +51,11 @@ class _ByteModel(nn.Module):
         logits: Tensor = self.head(self.embed(contexts).flatten(2))
         return logits
 
-
+# %% ../nbs/20_demo.ipynb #0596b089
 def _loss(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=_PADDING)
 
-
+# %% ../nbs/20_demo.ipynb #8b16a6db
 def _paragraphs(text: str) -> list[Tensor]:
     for separator in (r"\n\s*\n", r"\n"):
         pieces = [" ".join(piece.split()).encode()[:_MOST_BYTES] for piece in re.split(separator, text)]
@@ -65,12 +65,12 @@ def _paragraphs(text: str) -> list[Tensor]:
             return [torch.tensor(list(pieces[index])) for index in order.tolist()]
     raise ValueError(f"it has {len(pieces)} lines of text, and the demo needs at least {_FEWEST_PARAGRAPHS}")
 
-
+# %% ../nbs/20_demo.ipynb #909a6b34
 def _collate(paragraphs: list[Tensor]) -> tuple[Tensor, Tensor]:
     ids = pad_sequence(paragraphs, batch_first=True, padding_value=_PADDING)
     return ids[:, :-1].clamp(min=0), ids[:, 1:]
 
-
+# %% ../nbs/20_demo.ipynb #b1cb47f2
 def _learner(paragraphs: list[Tensor], batch_size: int, callbacks: list[Callback]) -> Any:
     held_out = len(paragraphs) // 10
     parts = paragraphs[held_out:], paragraphs[:held_out]
@@ -81,15 +81,15 @@ def _learner(paragraphs: list[Tensor], batch_size: int, callbacks: list[Callback
     optimizer = partial(SGD, mom=0.9)
     return Learner(dls, _ByteModel().double(), _loss, optimizer, lr=0.2, cbs=callbacks, default_cbs=False)
 
-
+# %% ../nbs/20_demo.ipynb #9ba70745
 def _skip_validation(_: Callback) -> None:
     raise CancelValidException
 
-
+# %% ../nbs/20_demo.ipynb #2baef817
 def _stop(_: Callback) -> None:
     raise CancelFitException
 
-
+# %% ../nbs/20_demo.ipynb #27a8a847
 def _train(paragraphs: list[Tensor], batch_size: int, callbacks: list[Callback]) -> tuple[float, int, Tensor]:
     "The validation loss per byte, the peak memory and the change in the weights."
     with measure_memory(torch.device("cpu")) as memory:

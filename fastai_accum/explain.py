@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ExplainRetainGraph']
 
-# %% ../nbs/08_explain.ipynb #71862177
+# %% ../nbs/08_explain.ipynb #7889ff44
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,17 +14,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .callback import WindowCallback
-from .graphs import nodes_behind
-from .loop import Loop
-from .problems import Warnings
-from .replay import own_attributes
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.graphs import nodes_behind
+from .plain.problems import Warnings
+from .plain.replay import own_attributes
 
-# %% ../nbs/08_explain.ipynb #d3bca999
+# %% ../nbs/08_explain.ipynb #1d3ae2f2
 _LAST_ITEMS, _DEEPEST = 8, 4  # of a list: the search must stay quick while a leak grows
 _BATCHES_OF_GROWTH = 3
 
-
+# %% ../nbs/08_explain.ipynb #5d38193b
 def _graphs_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
     "The graphs held in `value`, each with the expression that reaches it."
     if isinstance(value, Tensor):
@@ -39,7 +39,7 @@ def _graphs_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
         for index in range(max(0, len(items) - _LAST_ITEMS), len(items)):
             yield from _graphs_in(f"{name}[{index}]", items[index], depth + 1)
 
-
+# %% ../nbs/08_explain.ipynb #025766cb
 def _held_graphs(learn: Any) -> dict[str, Any]:
     owners = {f"learn.{callback.name}": callback for callback in learn.cbs if not isinstance(callback, WindowCallback)}
     owners["loss_func"] = learn.loss_func
@@ -53,7 +53,7 @@ def _held_graphs(learn: Any) -> dict[str, Any]:
             held |= _graphs_in(f"{path}.{name}", value)
     return held
 
-
+# %% ../nbs/08_explain.ipynb #6211f2ce
 class _Search:
     "What held a graph as each batch began."
 
@@ -95,7 +95,7 @@ class _Search:
             "held it. Look for a tensor in a global or a closure, or for a second call of backward() in one batch."
         )
 
-
+# %% ../nbs/08_explain.ipynb #27092689
 def _warn_of_idle_flags(model: nn.Module, warnings: Warnings) -> None:
     flags = [
         f"{name}.require_grad"

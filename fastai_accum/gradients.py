@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GradientNoiseScale']
 
-# %% ../nbs/13_gradients.ipynb #7850b7f1
+# %% ../nbs/13_gradients.ipynb #8f290320
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,15 +17,15 @@ from fastai.losses import BaseLoss
 from fastcore.basics import patch
 from torch import Tensor
 
-from .batches import count_samples, map_tensors, take_rows, tensors_in
-from .batchnorm import batchnorm_layers, uses_batch_statistics
-from .callback import WindowCallback
-from .loop import Loop
-from .problems import whole_number
-from .rehearsal import first_batch
-from .replay import swapped
-from .replicas import Replicas
-from .window import PassObserver
+from .batch.rows import count_samples, map_tensors, take_rows, tensors_in
+from .batchnorm.layers import batchnorm_layers, uses_batch_statistics
+from .distributed.replicas import Replicas
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .measure.rehearsal import first_batch
+from .plain.problems import whole_number
+from .plain.replay import swapped
+from .window.window import PassObserver
 
 # %% ../nbs/13_gradients.ipynb #db00dd68
 @patch  # type: ignore[untyped-decorator]
@@ -67,7 +67,7 @@ def per_sample_grads(
                 gradients[name][start : start + chunk] = part
     return gradients
 
-# %% ../nbs/13_gradients.ipynb #5e5a2b58
+# %% ../nbs/13_gradients.ipynb #e93b01d0
 class _NoiseEstimate(PassObserver):
     "With n samples, a gradient's squared length is that of the true one plus variance / n, on average."
 
@@ -99,7 +99,7 @@ class _NoiseEstimate(PassObserver):
             self.variance = self.smoothing * self.variance + samples * (whole - signal)
             self.scales.append(self.variance / self.signal if self.signal > 0 else float("inf"))
 
-
+# %% ../nbs/13_gradients.ipynb #901046cc
 def _squared_length(gradient: Tensor) -> Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     length: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GrowNetwork']
 
-# %% ../nbs/06_grow.ipynb #608b4990
+# %% ../nbs/06_grow.ipynb #31e54be7
 import math
 import numbers
 from collections.abc import Iterator, Sequence
@@ -18,11 +18,11 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
 
-from .bookmark import Bookmark
-from .callback import WindowCallback
-from .growth import Grow, WarmUp, grow_model
-from .loop import Loop
-from .problems import plural, whole_number
+from .fit.bookmark import Bookmark
+from .fit.growth import Grow, WarmUp, grow_model
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.problems import plural, whole_number
 
 # %% ../nbs/06_grow.ipynb #6e10655b
 class GrowNetwork(WindowCallback):

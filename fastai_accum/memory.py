@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MemoryReport']
 
-# %% ../nbs/09_memory.ipynb #3c08a1ab
+# %% ../nbs/09_memory.ipynb #8130d2a1
 import html
 import math
 import os
@@ -20,15 +20,15 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
-from .batches import samples_in, take_rows, tensors_in
-from .budget import bytes_in, largest_fitting, read_bytes, show_bytes
+from .batch.rows import samples_in, take_rows, tensors_in
 from .checkpointing import CheckpointActivations
-from .footprint import Footprint
-from .meter import is_out_of_memory
+from .measure.footprint import Footprint
+from .measure.rehearsal import first_batch, gradient_callbacks
 from .micro_batch import MicroBatch
-from .rehearsal import first_batch, gradient_callbacks
+from .plain.budget import bytes_in, largest_fitting, read_bytes, show_bytes
+from .plain.meter import is_out_of_memory
 from .rotate import RotateLayers
-from .sizing import WHAT_TO_TRY
+from .window.sizing import WHAT_TO_TRY
 
 # %% ../nbs/09_memory.ipynb #5419c2b5
 @dataclass(frozen=True, repr=False)
@@ -80,10 +80,10 @@ class MemoryReport:
         ax.legend()
         return ax
 
-# %% ../nbs/09_memory.ipynb #ad01298c
+# %% ../nbs/09_memory.ipynb #8f8a4a41
 _MOST_ROWS = 16
 
-
+# %% ../nbs/09_memory.ipynb #18408865
 def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, int, int, int]]:
     "Rows for the model's parts, opening up the largest for as long as the table stays short."
     own: dict[str, Counter[int]] = {}
@@ -114,7 +114,7 @@ def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, i
     table["the loss and the rest"] = everything - sum(table.values(), Counter())
     return {name: (sizes[0], sizes[1], sizes[2], sizes[3]) for name, sizes in table.items()}
 
-
+# %% ../nbs/09_memory.ipynb #8a035a62
 def _forecasts(learn: Any, callbacks: list[Callback]) -> dict[str, int]:
     quarter = math.ceil(samples_in(first_batch(learn)) / 4)
     techniques: dict[str, tuple[Callback, int]] = {

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['MicroBatch']
 
-# %% ../nbs/05_micro_batch.ipynb #c4c2466a
+# %% ../nbs/05_micro_batch.ipynb #6e43b55f
 from typing import Literal
 
-from .budget import read_bytes
-from .callback import WindowCallback
-from .loop import Loop
-from .problems import whole_number
-from .sizing import AutoSizing, Sizing, TokenSizing
-from .splitting import Splitting
-from .trimming import Trimming
+from .fit.loop import Loop
+from .fit.splitting import Splitting
+from .fit.stages import WindowCallback
+from .plain.budget import read_bytes
+from .plain.problems import whole_number
+from .window.sizing import AutoSizing, Sizing, TokenSizing
+from .window.trimming import Trimming
 
 # %% ../nbs/05_micro_batch.ipynb #32cf00ad
 class MicroBatch(WindowCallback):

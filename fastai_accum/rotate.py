@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RotationForecast', 'RotateLayers']
 
-# %% ../nbs/07_rotate.ipynb #f3e2448c
+# %% ../nbs/07_rotate.ipynb #c250e9c5
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,20 +17,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .blocks import outermost, repeated_blocks, select
-from .budget import bytes_in, show_bytes
-from .callback import WindowCallback
-from .ddp import unwrapped
-from .loop import Loop
-from .parameters import drop_state, move_state
-from .problems import whole_number
-from .sizing import optimizer_share
+from .distributed.ddp import unwrapped
+from .fit.loop import Loop
+from .fit.parameters import drop_state, move_state
+from .fit.stages import WindowCallback
+from .model.blocks import outermost, repeated_blocks, select
+from .plain.budget import bytes_in, show_bytes
+from .plain.problems import whole_number
+from .window.sizing import optimizer_share
 
-# %% ../nbs/07_rotate.ipynb #3444a365
+# %% ../nbs/07_rotate.ipynb #fbcccf66
 def _size(parameters: set[Tensor]) -> int:
     return sum(parameter.numel() for parameter in parameters)
 
-
+# %% ../nbs/07_rotate.ipynb #c9efeb1e
 def _fitting_parts(module: nn.Module, rotated: set[Tensor], most: float) -> list[set[Tensor]]:
     "The module's parameters as one unit, or by child if they are more than may train at once."
     whole = rotated.intersection(module.parameters())
@@ -39,7 +39,7 @@ def _fitting_parts(module: nn.Module, rotated: set[Tensor], most: float) -> list
     parts = [part for child in module.children() for part in _fitting_parts(child, rotated, most)]
     return [rotated.intersection(module.parameters(recurse=False)), *parts]
 
-
+# %% ../nbs/07_rotate.ipynb #6997f11a
 def _draws(units: list[set[Tensor]], most: float, seed: int) -> Iterator[set[Tensor]]:
     "Deal the units from a shuffled deck, so that each has a turn before any has another."
     generator, sizes = random.Random(seed), list(map(_size, units))
@@ -58,7 +58,7 @@ def _draws(units: list[set[Tensor]], most: float, seed: int) -> Iterator[set[Ten
                 break
         yield set().union(*(units[index] for index in hand))
 
-# %% ../nbs/07_rotate.ipynb #dfabc5f4
+# %% ../nbs/07_rotate.ipynb #3843af90
 @dataclass(frozen=True, repr=False)
 class RotationForecast:
     "Bytes of gradients and optimizer state."
@@ -72,7 +72,7 @@ class RotationForecast:
             "rotation. The weights stay, and so do most activations: MicroBatch and CheckpointActivations cut those."
         )
 
-
+# %% ../nbs/07_rotate.ipynb #c4c8f7c7
 class RotateLayers(WindowCallback):
     "Train only `fraction` of the layers' parameters, drawn anew every `every` updates."
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unroll']
 
-# %% ../nbs/11_sequences.ipynb #071a9358
+# %% ../nbs/11_sequences.ipynb #14a4c6c5
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,17 +17,17 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
-from .batches import map_tensors
-from .graphs import nodes_behind
-from .problems import whole_number
-from .recompute import Recomputed
-from .terms import total
-from .trace import untraced
+from .batch.rows import map_tensors
+from .loss.terms import total
+from .loss.trace import untraced
+from .model.recompute import Recomputed
+from .plain.graphs import nodes_behind
+from .plain.problems import whole_number
 
-# %% ../nbs/11_sequences.ipynb #00670b79
+# %% ../nbs/11_sequences.ipynb #e7b2a0c9
 Step: TypeAlias = Callable[[Any, int], tuple[Any, Tensor]]
 
-
+# %% ../nbs/11_sequences.ipynb #956d428d
 def _run_steps(step: Step, times: range, state: Any) -> tuple[Tensor, Any]:
     losses = []
     for time in times:
@@ -38,7 +38,7 @@ def _run_steps(step: Step, times: range, state: Any) -> tuple[Tensor, Any]:
         losses.append(loss)
     return total(losses), state
 
-
+# %% ../nbs/11_sequences.ipynb #581d5960
 def _recomputing(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, Any]:
     with_buffers: list[nn.Module] = []
 
@@ -55,7 +55,7 @@ def _recomputing(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, A
         losses.append(loss)
     return total(losses), state
 
-
+# %% ../nbs/11_sequences.ipynb #4cd6efeb
 class _Boundary(TorchFunctionMode):
     "Swaps each tensor with a history from before the loop for a leaf, so that a chunk's backward stops there."
 
@@ -79,7 +79,7 @@ class _Boundary(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*map(self._swap, args), **{name: self._swap(value) for name, value in (kwargs or {}).items()})
 
-
+# %% ../nbs/11_sequences.ipynb #9f9ddf1f
 class _KnownGradients(torch.autograd.Function):
     "A loss whose gradients have been worked out already, up to the caller's scaling."
 
@@ -93,7 +93,7 @@ class _KnownGradients(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
 
-
+# %% ../nbs/11_sequences.ipynb #6eed97dd
 def _truncating(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, Any]:
     boundary, summed = _Boundary(), None
     gradients: dict[Tensor, Tensor] = {}

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['TokenNormalize']
 
-# %% ../nbs/02_tokens.ipynb #6e45f579
+# %% ../nbs/02_tokens.ipynb #259d9e26
 from fastai.callback.core import Callback
 
-from .callback import WindowCallback
-from .loop import Loop
-from .problems import whole_number
+from .fit.loop import Loop
+from .fit.stages import WindowCallback
+from .plain.problems import whole_number
 
 # %% ../nbs/02_tokens.ipynb #7642c6b4
 class TokenNormalize(WindowCallback):

@@ -32,6 +32,26 @@ website:
           - 20_demo.ipynb
           - contributing.md
           - section: Internals
-            contents: internals/*.ipynb
+            contents:
+              - section: plain
+                contents: plain/*.ipynb
+              - section: batch
+                contents: batch/*.ipynb
+              - section: loss
+                contents: loss/*.ipynb
+              - section: model
+                contents: model/*.ipynb
+              - section: batchnorm
+                contents: batchnorm/*.ipynb
+              - section: distributed
+                contents: distributed/*.ipynb
+              - section: window
+                contents: window/*.ipynb
+              - section: fit
+                contents: fit/*.ipynb
+              - section: measure
+                contents: measure/*.ipynb
+              - 14_surgery.ipynb
+              - 15_callback.ipynb
 
 metadata-files: [nbdev.yml]

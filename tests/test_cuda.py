@@ -12,7 +12,7 @@ from torch import nn
 from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers
-from fastai_accum.meter import measure_memory
+from fastai_accum.plain.meter import measure_memory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 GPU = torch.device("cuda", 0)

@@ -27,7 +27,7 @@ from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch
 @pytest.mark.parametrize("name", CASES)
 def test_weights_and_recorded_losses_are_the_references(name, opt, counts_are_tensors, monkeypatch):
     if counts_are_tensors:  # as they are on a GPU
-        monkeypatch.setattr("fastai_accum.terms.READS_ARE_FREE", set())
+        monkeypatch.setattr("fastai_accum.loss.terms.READS_ARE_FREE", set())
     problem, loss, tolerance = CASES[name]
     model, data = PROBLEMS[problem]()
     ours, reference = trained_pair(model, data, loss, opt=OPTIMIZERS[opt], n_inp=1, lr=0.01)

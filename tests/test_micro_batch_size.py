@@ -25,7 +25,7 @@ from torch import nn
 from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, MicroBatch
-from fastai_accum.budget import largest_fitting, read_bytes
+from fastai_accum.plain.budget import largest_fitting, read_bytes
 
 
 def limit(learn, most, error=torch.OutOfMemoryError, after=0):

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch, RotateLayers
-from fastai_accum.blocks import repeated_blocks
+from fastai_accum.model.blocks import repeated_blocks
 
 TORCH_ADAM = partial(OptimWrapper, opt=torch.optim.Adam)
 
