@@ -6,15 +6,17 @@
 __all__ = ['AccumulateGradients']
 
 # %% ../nbs/01_accumulate.ipynb #224ead9e
+from functools import partial
+
 from fastai.callback.core import Callback
 
 from .fit.gathering import Gathering, Size
-from .fit.loop import Loop
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import whole_number
-from .window.reading import Rescale
+from .window.objective import Rescale, read_rescale
 
-# %% ../nbs/01_accumulate.ipynb #d467c298
+# %% ../nbs/01_accumulate.ipynb #69d27456
 class AccumulateGradients(WindowCallback):
     "Gather the loader's batches into windows, and make the update that each window would give as one batch."
 
@@ -33,16 +35,11 @@ class AccumulateGradients(WindowCallback):
         if len(given) != 1:
             found = " and ".join(given) or "none"
             raise ValueError(f"Give exactly one of n_samples, n_batches and n_tokens; got {found}.")
-        if not callable(rescale) and rescale not in ("auto", "samples"):
-            raise ValueError(f'rescale must be "auto", "samples" or a function f(pred, *yb), not {rescale!r}.')
         [(self._unit, size)] = given.items()
-        self._size, self._rescale = size if callable(size) else whole_number(self._unit, size), rescale
+        self._size, self._rescale = size if callable(size) else whole_number(self._unit, size), read_rescale(rescale)
 
-    def _configure(self, loop: Loop) -> None:
-        gathering = Gathering(loop.window, self._unit, self._size)
-        loop.fill_with(gathering)
-        loop.before_window.append(lambda: gathering.follow_schedule(loop.learn.pct_train))
-        loop.objective.rescale = self._rescale
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(source=partial(Gathering, unit=self._unit, size=self._size), rescale=self._rescale)
 
     def _for_reference(self, batches: int) -> Callback | None:
         return None if self._rescale == "auto" else AccumulateGradients(n_batches=batches, rescale=self._rescale)

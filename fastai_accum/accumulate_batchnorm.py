@@ -10,11 +10,12 @@ import math
 
 from fastai.callback.core import Callback
 
-from .fit.loop import Loop
+from .batchnorm.window import BatchNormOptions
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import whole_number
 
-# %% ../nbs/04_accumulate_batchnorm.ipynb #ff01fcec
+# %% ../nbs/04_accumulate_batchnorm.ipynb #9fdc6b39
 class AccumulateBatchNorm(WindowCallback):
     "Have the model's BatchNorm layers take their statistics over each window."
 
@@ -39,12 +40,9 @@ class AccumulateBatchNorm(WindowCallback):
         self._max_passes = None if max_passes is None else whole_number("max_passes", max_passes)
         self.passes: list[int] = []  # With `exact=True`, the passes that each update of the latest fit took
 
-    def _configure(self, loop: Loop) -> None:
-        batchnorm = loop.window.batchnorm
-        batchnorm.converts, batchnorm.exact = True, self._exact
-        batchnorm.tolerance, batchnorm.max_passes = self._tol, self._max_passes
-        if loop.is_fit:
-            self.passes = batchnorm.passes
+    def _share(self, is_fit: bool) -> Plan:
+        self.passes = [] if is_fit else self.passes
+        return Plan(batchnorm=BatchNormOptions(True, self._exact, self._tol, self._max_passes, self.passes))
 
     def _for_reference(self, batches: int) -> Callback | None:
         return self if batches > 1 else None

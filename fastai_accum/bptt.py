@@ -6,53 +6,13 @@
 __all__ = ['TruncateBPTT']
 
 # %% ../nbs/12_bptt.ipynb #8e86cb1f
-from collections.abc import Iterator
-from functools import partial
-
 from fastai.callback.core import Callback
-from torch import Tensor, nn
 
-from .batch.padding import cut
-from .batch.rows import map_tensors, tensors_in
-from .fit.loop import Loop
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import whole_number
-from .plain.replay import own_attributes
-from .window.passes import Piece
-from .window.rows import join_outputs
 
-# %% ../nbs/12_bptt.ipynb #cb4009f7
-def _detach_state(model: nn.Module) -> None:
-    for module in model.modules():
-        for name, value in own_attributes(module).items():
-            if any(tensor.grad_fn is not None for tensor in tensors_in(value)):
-                vars(module)[name] = map_tensors(lambda tensor: tensor if tensor.is_leaf else tensor.detach(), value)
-
-# %% ../nbs/12_bptt.ipynb #3bc1e095
-def _chunks(loop: Loop, size: int, batch: Piece) -> Iterator[Piece]:
-    learn, shapes = loop.learn, [tuple(tensors_in(part)[0].shape) for part in (batch.xb, batch.yb)]
-    if len(shapes[0]) < 2 or shapes[0][:2] != shapes[1][:2]:
-        raise ValueError(
-            f"TruncateBPTT needs inputs and targets of shape (samples, time, …), but they are {shapes[0]} and "
-            f"{shapes[1]}. For one target per sequence, use CheckpointActivations or unroll."
-        )
-    length, predictions = shapes[0][1], []
-    spans = [slice(start, min(start + size, length)) for start in range(0, length, size)]
-    loop.window.pieces_per_batch = len(spans)
-    is_read = learn.metrics and getattr(getattr(learn, "recorder", None), "train_metrics", False)
-    try:
-        for span in spans:
-            _detach_state(learn.model)
-            xb, yb = cut((batch.xb, batch.yb), span, length)
-            yield Piece(xb, yb, batch.samples, steps=span.stop - span.start)
-            predictions += [map_tensors(Tensor.detach, learn.pred)] if is_read else []
-    finally:
-        _detach_state(learn.model)
-        learn.xb, learn.yb = batch.xb, batch.yb
-    steps = [span.stop - span.start for span in spans]
-    learn.pred = join_outputs(predictions, steps, first_dim=1) if is_read else None
-
-# %% ../nbs/12_bptt.ipynb #ddd564d3
+# %% ../nbs/12_bptt.ipynb #6f2b30ef
 class TruncateBPTT(WindowCallback):
     "Cut each training batch along time, and carry the model's state across the cuts without its gradient."
 
@@ -62,8 +22,8 @@ class TruncateBPTT(WindowCallback):
     ) -> None:
         self._chunk = whole_number("chunk", chunk)
 
-    def _configure(self, loop: Loop) -> None:
-        loop.filling.divide, loop.window.splits = partial(_chunks, loop, self._chunk), True
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(chunk=self._chunk)
 
     def _for_reference(self, batches: int) -> Callback:
         return self

@@ -24,18 +24,21 @@ from fastcore.basics import patch
 from torch import Tensor
 
 from .accumulate import AccumulateGradients
-from .batch.rows import RaggedError, join, map_leaves, samples_in, take_rows
+from .batch.joining import RaggedError, join
+from .batch.nests import map_leaves
+from .batch.rows import samples_in, take_rows
 from .fit.gathering import batch_size
 from .fit.stages import WindowCallback
 from .loss.denominators import DEFAULT_IGNORE_INDEX
 from .loss.stock import loss_setting
 from .measure.rehearsal import Rehearsal, gradient_callbacks
 from .plain.determinism import NoDropout
-from .plain.meter import is_out_of_memory
+from .plain.meter import unless_out_of_memory
 from .plain.problems import plural
-from .plain.replay import leaving_no_trace
+from .plain.snapshot import leaving_no_trace
+from .plain.tolerances import tolerance
 
-# %% ../nbs/03_check.ipynb #cf0a44df
+# %% ../nbs/03_check.ipynb #c317fbf6
 @dataclass(frozen=True, repr=False)
 class AccumulationCheck:
     "What `check_accumulation` found."
@@ -44,10 +47,11 @@ class AccumulationCheck:
     exact: bool  # Whether that is below 1e-9 in float64, 1e-5 in float32 or 3e-2 in half precision
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
+    route: str = ""  # The route that the window took, its verdict, and why
 
     def __repr__(self) -> str:
         verdict = f"{'Exact' if self.exact else 'Not exact'}: error {self.error:.2g}, {self.compared}."
-        return "\n- ".join([verdict, *self.causes])
+        return "\n- ".join([f"{verdict}\n{self.route}".strip(), *self.causes])
 
 # %% ../nbs/03_check.ipynb #83e4fb46
 def _unshuffled(dl: Any, size: int) -> Any:
@@ -121,7 +125,7 @@ def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
         return Rehearsal(learn, callbacks, batches)
     return window
 
-# %% ../nbs/03_check.ipynb #5547e424
+# %% ../nbs/03_check.ipynb #7710bc54
 @patch  # type: ignore[untyped-decorator]
 def check_accumulation(self: Learner) -> AccumulationCheck:
     "Compare one window's gradient with that of the same samples as one batch. Changes nothing."
@@ -141,12 +145,9 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
             cause = f"GradientAccumulation makes no update in an epoch of {samples} samples: use AccumulateGradients."
             return AccumulationCheck(1.0, False, [cause], "against the epoch as one batch")
         compared = f"for {plural(samples, 'sample')} against one batch"
-        try:
+        reference = None
+        with unless_out_of_memory():
             reference = Rehearsal(self, others + one_batch, [join(window.batches)])
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            reference = None  # try again out here, where the failed pass's tensors are gone
         if reference is None:
             split = _other_split(window.batches, window.samples_at_once)
             again = [twin for callback in ours if (twin := callback._for_reference(len(split)))]
@@ -157,9 +158,9 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
         assert reference.gradient is not None
         gap = _error(window.gradient, reference.gradient)
         dtypes = {reference.loss_dtype, *(gradient.dtype for gradient in reference.gradient)}
-        half = dtypes & {torch.float16, torch.bfloat16} or any(isinstance(cb, MixedPrecision) for cb in callbacks)
-        if gap < (3e-2 if half else 1e-5 if torch.float32 in dtypes else 1e-9):
-            return AccumulationCheck(gap, True, [], compared)
+        dtypes |= {torch.float16 for callback in callbacks if isinstance(callback, MixedPrecision)}
+        if gap < tolerance(*dtypes).update:
+            return AccumulationCheck(gap, True, [], compared, window.verdict)
         causes = [message for topic, message in window.warnings.given.items() if topic != "rounding"]
         if stock:
             causes += _stock_causes(self, stock[0], others, window.batches)
@@ -172,5 +173,9 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
     unknown = "A layer or a callback mixes the samples of a batch, or depends on its size or padding."
     rounding = "Probably rounding, grown through a deep model. Check in float64 to be sure."
     return AccumulationCheck(
-        gap, False, causes or [rounding if gap < 1e-3 and torch.float32 in dtypes else unknown], compared
+        gap,
+        False,
+        causes or [rounding if gap < 1e-3 and torch.float32 in dtypes else unknown],
+        compared,
+        window.verdict,
     )

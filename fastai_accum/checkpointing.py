@@ -8,22 +8,21 @@ __all__ = ['CheckpointPlan', 'CheckpointActivations']
 # %% ../nbs/10_checkpointing.ipynb #fde172d9
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from fastai.callback.core import Callback, CancelFitException
 from torch import nn
 
 from .distributed.ddp import unwrapped
-from .fit.loop import Loop
+from .fit.plan import Plan
+from .fit.sizing import bucket_bytes
 from .fit.stages import WindowCallback
 from .measure.footprint import Footprint
 from .measure.rehearsal import gradient_callbacks, understudy
-from .model.blocks import outermost, select
+from .model.blocks import called_modules
 from .model.placement import Profile, Segment, checkpointed
 from .plain.budget import read_bytes, show_bytes
 from .plain.problems import plural
-from .window.sizing import bucket_bytes
 
 # %% ../nbs/10_checkpointing.ipynb #b5d9fe3d
 def _profile(learn: Any, callbacks: list[Callback]) -> Profile | None:
@@ -57,8 +56,8 @@ class _Placed(WindowCallback):
     def __init__(self, segments: list[Segment]) -> None:
         self._segments = segments
 
-    def _configure(self, loop: Loop) -> None:
-        loop.during_fit.append(partial(checkpointed, self.learn.model, self._segments))
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(parts=(lambda _: checkpointed(self.learn.model, self._segments),))
 
 # %% ../nbs/10_checkpointing.ipynb #c1c59033
 def _cheapest_within(budget: int, learn: Any, callbacks: list[Callback], profile: Profile) -> list[Segment]:
@@ -109,17 +108,16 @@ class CheckpointActivations(WindowCallback):
             raise ValueError('memory decides which modules are recomputed. Leave modules as "auto".')
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
-    def _configure(self, loop: Loop) -> None:
-        if not loop.is_fit:
-            return
+    def _share(self, is_fit: bool) -> Plan:
+        if not is_fit:
+            return Plan()
         learn = self.learn
-        named = [] if self._modules is None else select(unwrapped(learn.model), self._modules, "modules")
+        parts = [] if self._modules is None else called_modules(unwrapped(learn.model), self._modules)
         others = [callback for callback in gradient_callbacks(learn) if callback is not self]
         if (profile := _profile(learn, others)) is None:
-            return
+            return Plan()
         if self._modules is not None:
-            parts = [part for module in named for part in (module if isinstance(module, nn.ModuleList) else [module])]
-            segments: list[Segment] = [(module,) for module in outermost([p for p in parts if p in profile.calls])]
+            segments: list[Segment] = [(part,) for part in parts if part in profile.calls]
             if not segments:
                 raise ValueError(
                     f"modules={self._modules!r} holds nothing that the model calls. See model.named_modules()."
@@ -132,7 +130,7 @@ class CheckpointActivations(WindowCallback):
         named = [[names[module] for module in segment] for segment in segments]
         spans = [" to ".join(dict.fromkeys([segment[0], segment[-1]])) for segment in named]
         self.plan = CheckpointPlan(spans, profile.total, profile.peak(segments))
-        loop.during_fit.append(partial(self._checkpointed, named))
+        return Plan(parts=(lambda _: self._checkpointed(named),))
 
     def _checkpointed(self, segments: list[list[str]]) -> AbstractContextManager[None]:
         "By name, since a callback may replace modules in `before_fit`."

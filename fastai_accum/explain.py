@@ -9,16 +9,16 @@ __all__ = ['ExplainRetainGraph']
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from .fit.loop import Loop
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
+from .plain.attributes import own_attributes
 from .plain.graphs import nodes_behind
 from .plain.problems import Warnings
-from .plain.replay import own_attributes
 
 # %% ../nbs/08_explain.ipynb #1d3ae2f2
 _LAST_ITEMS, _DEEPEST = 8, 4  # of a list: the search must stay quick while a leak grows
@@ -112,7 +112,7 @@ def _warn_of_idle_flags(model: nn.Module, warnings: Warnings) -> None:
             "Call .requires_grad_(False).",
         )
 
-# %% ../nbs/08_explain.ipynb #85e0b3c6
+# %% ../nbs/08_explain.ipynb #c7b19b58
 class ExplainRetainGraph(WindowCallback):
     "Name what holds an earlier batch's graph, when backward fails on it or memory grows with it."
 
@@ -121,8 +121,8 @@ class ExplainRetainGraph(WindowCallback):
     _stateattrs = ("_search",)
     _search: _Search | None = None
 
-    def _configure(self, loop: Loop) -> None:
-        loop.during_fit.append(partial(self._explaining, loop))
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(parts=(self._explaining,))
 
     @contextmanager
     def _explaining(self, loop: Loop) -> Iterator[None]:

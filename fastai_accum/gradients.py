@@ -8,7 +8,6 @@ __all__ = ['GradientNoiseScale']
 # %% ../nbs/13_gradients.ipynb #8f290320
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +16,21 @@ from fastai.losses import BaseLoss
 from fastcore.basics import patch
 from torch import Tensor
 
-from .batch.rows import count_samples, map_tensors, take_rows, tensors_in
+from .batch.nests import map_tensors, tensors_in
+from .batch.rows import count_samples, take_rows
 from .batchnorm.layers import batchnorm_layers, uses_batch_statistics
 from .distributed.replicas import Replicas
 from .fit.loop import Loop
+from .fit.plan import Plan
+from .fit.splitting import Splitting
 from .fit.stages import WindowCallback
 from .measure.rehearsal import first_batch
+from .plain.attributes import swapped
 from .plain.problems import whole_number
-from .plain.replay import swapped
-from .window.window import PassObserver
+from .window.fastai_names import split_batch
+from .window.findings import Part
 
-# %% ../nbs/13_gradients.ipynb #db00dd68
+# %% ../nbs/13_gradients.ipynb #3b197ad3
 @patch  # type: ignore[untyped-decorator]
 def per_sample_grads(
     self: Learner,
@@ -41,13 +44,9 @@ def per_sample_grads(
             f"BatchNorm in training mode ({coupling[0]}) mixes the samples, so none has a gradient of its own. "
             "Call learn.model.eval() first, or use GroupNorm."
         )
-    with swapped(self, xb=None, yb=None):
-        self._split(
-            map_tensors(
-                lambda tensor: tensor.as_subclass(Tensor), self._set_device(first_batch(self) if b is None else b)
-            )
-        )
-        batch = tuple(self.xb), tuple(self.yb)
+    batch = map_tensors(
+        lambda tensor: tensor.as_subclass(Tensor), split_batch(self, first_batch(self) if b is None else b)
+    )
     parameters = {name: parameter.detach() for name, parameter in model.named_parameters() if parameter.requires_grad}
 
     def loss_of_one(weights: dict[str, Tensor], rows: list[Tensor]) -> Any:
@@ -67,8 +66,8 @@ def per_sample_grads(
                 gradients[name][start : start + chunk] = part
     return gradients
 
-# %% ../nbs/13_gradients.ipynb #e93b01d0
-class _NoiseEstimate(PassObserver):
+# %% ../nbs/13_gradients.ipynb #aca199b8
+class _NoiseEstimate:
     "With n samples, a gradient's squared length is that of the true one plus variance / n, on average."
 
     def __init__(self, scales: list[float], smoothing: float, replicas: Replicas) -> None:
@@ -105,7 +104,7 @@ def _squared_length(gradient: Tensor) -> Tensor:
     length: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
     return length.square()
 
-# %% ../nbs/13_gradients.ipynb #bb32dcd1
+# %% ../nbs/13_gradients.ipynb #b47e8d16
 class GradientNoiseScale(WindowCallback):
     "Estimate the gradient noise scale, in samples, from each window of two or more micro-batches."
 
@@ -118,13 +117,16 @@ class GradientNoiseScale(WindowCallback):
         self._smoothing = smoothing
         self.noise_scales: list[float] = []  # For each update of the latest fit; inf where noise drowned the signal
 
-    def _configure(self, loop: Loop) -> None:
-        if loop.is_fit:
-            loop.during_fit.append(partial(self._measuring, loop))
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(parts=(self._measuring,))
 
     @contextmanager
-    def _measuring(self, loop: Loop) -> Iterator[None]:
-        if not loop.window.splits:
+    def _measuring(self, loop: Loop) -> Iterator[Part]:
+        if isinstance(loop.source, Splitting) and loop.source.options.modules is not None:
+            raise ValueError(
+                "GradientNoiseScale needs the whole model's gradient on each micro-batch. Leave modules= out."
+            )
+        if not loop.source.splits:
             raise ValueError("GradientNoiseScale compares micro-batches. Add AccumulateGradients or MicroBatch.")
         self.noise_scales = []
         estimate, hooks = _NoiseEstimate(self.noise_scales, self._smoothing, loop.replicas), ExitStack()
@@ -139,8 +141,11 @@ class GradientNoiseScale(WindowCallback):
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(estimate.note))
 
-        loop.window.observers.append(estimate)
-        loop.on_model_change.append(watch_parameters)
         with hooks:
             watch_parameters()
-            yield
+            yield Part(
+                begin_pass=estimate.begin_pass,
+                went_backward=estimate.went_backward,
+                gradient_is_complete=estimate.finish,
+                model_changed=watch_parameters,
+            )

@@ -9,8 +9,7 @@ __all__ = ['GrowNetwork']
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -21,14 +20,17 @@ from fastcore.basics import patch
 from .fit.bookmark import Bookmark
 from .fit.growth import Grow, WarmUp, grow_model
 from .fit.loop import Loop
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import plural, whole_number
+from .window.fastai_names import save_now
+from .window.findings import Part
 
-# %% ../nbs/06_grow.ipynb #6e10655b
+# %% ../nbs/06_grow.ipynb #5f3444e2
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
-    order = -5  # a plateau is judged before any callback can save the epoch
+    order = -5  # it grows before layers are drawn for rotation, and judges a plateau before the epoch is saved
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
     _stateattrs = ("_bookmark",)
     _bookmark: Bookmark | None = None  # of a fit that is watching for a plateau
@@ -61,12 +63,11 @@ class GrowNetwork(WindowCallback):
         self._updates, self._best, self._stalled = 0, math.inf, 0
         self.grown_at: list[int] = []  # The updates, counted over all fits, after which the model grew
 
-    def _configure(self, loop: Loop) -> None:
-        if loop.is_real_fit:
-            loop.during_fit.append(partial(self._growing, loop))
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(parts=(lambda loop: self._growing(loop) if loop.is_real_fit else nullcontext(),))
 
     @contextmanager
-    def _growing(self, loop: Loop) -> Iterator[None]:
+    def _growing(self, loop: Loop) -> Iterator[Part]:
         warm_up: WarmUp | None = None
 
         def end_warm_up() -> None:
@@ -103,16 +104,14 @@ class GrowNetwork(WindowCallback):
                 "is_due": self._on_plateau and bool(self._due),
             }
 
-        loop.freezer.still_the_users()
-        loop.before_window.insert(0, before_window)
-        loop.after_window.append(after_window)
+        loop.freezer.stop_frozen_from_drifting()
         self._best, self._stalled, self._bookmark = math.inf, 0, loop.bookmark if self._on_plateau else None
         if state := loop.bookmark.keep("growth", describe):
             warm_up = self._resume(loop, state)
         else:
             self._skip_to(loop)
         try:
-            yield
+            yield Part(before_window=before_window, after_window=after_window)
         finally:
             self._bookmark = None
             end_warm_up()
@@ -152,7 +151,7 @@ class GrowNetwork(WindowCallback):
             # Its best model so far no longer fits, and it loads that when the fit ends.
             if isinstance(saver, SaveModelCallback) and not (saver.every_epoch or saver.at_end):
                 saver.best = math.inf if saver.comp(0, 1) else -math.inf
-                saver._save(saver.fname)
+                save_now(saver)
         return WarmUp(learn, loop.freezer, new, old_modules, self._warmup) if self._warmup else None
 
     def after_epoch(self) -> None:

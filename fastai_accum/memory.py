@@ -8,7 +8,6 @@ __all__ = ['MemoryReport']
 # %% ../nbs/09_memory.ipynb #8130d2a1
 import html
 import math
-import os
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,15 +19,17 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
-from .batch.rows import samples_in, take_rows, tensors_in
+from .batch.nests import tensors_in
+from .batch.rows import samples_in, take_rows
 from .checkpointing import CheckpointActivations
+from .fit.sizing import WHAT_TO_TRY
 from .measure.footprint import Footprint
 from .measure.rehearsal import first_batch, gradient_callbacks
 from .micro_batch import MicroBatch
 from .plain.budget import bytes_in, largest_fitting, read_bytes, show_bytes
-from .plain.meter import is_out_of_memory
+from .plain.devices import host_memory
+from .plain.meter import unless_out_of_memory
 from .rotate import RotateLayers
-from .window.sizing import WHAT_TO_TRY
 
 # %% ../nbs/09_memory.ipynb #5419c2b5
 @dataclass(frozen=True, repr=False)
@@ -152,7 +153,7 @@ def memory_report(
         [(phase, footprint.resident + size) for phase, size in footprint.usage.timeline],
     )
 
-# %% ../nbs/09_memory.ipynb #ef10f3d8
+# %% ../nbs/09_memory.ipynb #4a875331
 @patch  # type: ignore[untyped-decorator]
 def bs_find(
     self: Learner,
@@ -162,7 +163,7 @@ def bs_find(
     batch, device = first_batch(self), next(self.model.parameters()).device
     budget = math.inf if memory is None else read_bytes(memory)
     if memory is None and device.type == "cpu":
-        budget = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+        budget = host_memory() / 2
     callbacks = [
         cb
         for cb in gradient_callbacks(self)
@@ -171,12 +172,9 @@ def bs_find(
 
     def cost(size: int) -> float:
         larger = take_rows(batch, [row % samples_in(batch) for row in range(size)])
-        try:
+        with unless_out_of_memory():
             return Footprint(self, callbacks, [larger] * 2).peak + bytes_in(tensors_in(larger), device)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return math.inf
+        return math.inf
 
     dl = self.dls.train
     if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * samples_in(batch))):

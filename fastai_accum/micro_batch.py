@@ -6,32 +6,40 @@
 __all__ = ['MicroBatch']
 
 # %% ../nbs/05_micro_batch.ipynb #6e43b55f
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
-from .fit.loop import Loop
-from .fit.splitting import Splitting
+from fastai.callback.core import Callback
+
+from .accumulate import AccumulateGradients
+from .fit.plan import Plan
+from .fit.splitting import SplitOptions, Splitting
 from .fit.stages import WindowCallback
 from .plain.budget import read_bytes
 from .plain.problems import whole_number
-from .window.sizing import AutoSizing, Sizing, TokenSizing
-from .window.trimming import Trimming
+from .window.objective import Rescale, read_rescale
 
-# %% ../nbs/05_micro_batch.ipynb #32cf00ad
+# %% ../nbs/05_micro_batch.ipynb #da022fcf
 class MicroBatch(WindowCallback):
     "Split each batch into micro-batches, and make the update that the whole batch would give."
 
     _fills = True
     _conflicts = ("TensorBoardProjectorCallback",)
-    _n_tokens: int | None = None  # for exports that lack it
+    # For exports that lack them:
+    _n_tokens: int | None = None
+    _modules: Any = None
+    _rescale: Rescale = "auto"
 
     def __init__(
         self,
         size: int | Literal["auto"] = "auto",  # Samples at a time; "auto" finds the most that fit
         *,
         memory: int | str | None = None,  # A budget for "auto", in bytes or as "2GB"; None is the whole device
-        whole_loss: bool | Literal["auto"] = "auto",  # Take the loss once over all predictions; "auto" when needed
+        whole_loss: bool | Literal["auto"] = "auto",  # True is the general route, and False the one-pass route
         pad_idx: int | None = None,  # The pad id: sort by length, and cut each micro-batch's padding
         n_tokens: int | None = None,  # With `pad_idx`, in place of `size`: positions at a time, padding included
+        modules: Any = "auto",  # The parts to split, as modules, classes or names; the rest sees the whole batch
+        rescale: Rescale = "auto",  # "auto", "samples", or a function `f(pred, *yb)` that gives the loss's denominator
     ) -> None:
         self._size = None if size == "auto" else whole_number('size, unless it is "auto",', size)
         self._memory = None if memory is None else read_bytes(memory)
@@ -46,15 +54,18 @@ class MicroBatch(WindowCallback):
             raise ValueError(
                 "n_tokens sizes the micro-batches by their text. Give pad_idx, and neither size nor memory."
             )
+        self._modules = None if isinstance(modules, str) and modules == "auto" else modules
+        if modules is None or (self._modules is not None and (whole_loss is False or pad_idx is not None)):
+            raise ValueError('modules must name parts of the model, without whole_loss=False or pad_idx, or be "auto".')
+        self._rescale = read_rescale(rescale)
         self.micro_size = self._size  # The size that the latest training batch was split by
 
-    def _configure(self, loop: Loop) -> None:
-        def sizing() -> Sizing:
-            if self._n_tokens:
-                return TokenSizing(self._n_tokens)
-            return Sizing(self._size) if self._size else AutoSizing(self._memory)
+    def _share(self, is_fit: bool) -> Plan:
+        options = SplitOptions(
+            self._size, self._memory, self._n_tokens, self._pad_idx, self._whole_loss, self._modules,
+            on_size=lambda size: vars(self).update(micro_size=size),
+        )  # fmt: skip
+        return Plan(source=partial(Splitting, options=options), rescale=self._rescale)
 
-        trimming = None if self._pad_idx is None else Trimming(loop.window, self._pad_idx, self._n_tokens)
-        splitting = Splitting(loop.window, sizing, self._whole_loss, trimming)
-        splitting.on_size = lambda size: vars(self).update(micro_size=size)
-        loop.fill_with(splitting)
+    def _for_reference(self, batches: int) -> Callback | None:
+        return None if self._rescale == "auto" else AccumulateGradients(n_batches=batches, rescale=self._rescale)

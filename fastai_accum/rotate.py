@@ -10,7 +10,6 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,11 +19,13 @@ from torch import Tensor, nn
 from .distributed.ddp import unwrapped
 from .fit.loop import Loop
 from .fit.parameters import drop_state, move_state
+from .fit.plan import Plan
+from .fit.sizing import optimizer_share
 from .fit.stages import WindowCallback
 from .model.blocks import outermost, repeated_blocks, select
 from .plain.budget import bytes_in, show_bytes
 from .plain.problems import whole_number
-from .window.sizing import optimizer_share
+from .window.findings import Part
 
 # %% ../nbs/07_rotate.ipynb #fbcccf66
 def _size(parameters: set[Tensor]) -> int:
@@ -125,16 +126,18 @@ class RotateLayers(WindowCallback):
         most = self._fraction * _size(rotated) * (1 + 1e-9)
         return [part for layer in layers for part in _fitting_parts(layer, rotated, most) if part], most
 
-    def _configure(self, loop: Loop) -> None:
-        if loop.is_fit:
-            self._units(self.learn.model, loop.freezer.is_trainable)  # refuses before any callback has acted
-            loop.during_fit.append(partial(self._rotating, loop))
+    def _share(self, is_fit: bool) -> Plan:
+        if is_fit:
+            self._units(
+                self.learn.model, lambda parameter: parameter.requires_grad
+            )  # refuses before anything has acted
+        return Plan(parts=(self._rotating,))
 
     def _for_reference(self, batches: int) -> "RotateLayers":
         return self
 
     @contextmanager
-    def _rotating(self, loop: Loop) -> Iterator[None]:
+    def _rotating(self, loop: Loop) -> Iterator[Part]:
         learn, updates = self.learn, 0
         if state := loop.bookmark.keep("rotation", lambda: {"updates": updates, "seed": self._seed}):
             updates, self._seed = state["updates"], state["seed"]
@@ -181,12 +184,9 @@ class RotateLayers(WindowCallback):
             nonlocal updates
             updates += 1
 
-        loop.freezer.still_the_users()
-        loop.before_window.append(before_window)
-        loop.after_window.append(after_window)
-        loop.on_model_change.append(forget_layers)
+        loop.freezer.stop_frozen_from_drifting()
         try:
-            yield
+            yield Part(before_window=before_window, after_window=after_window, model_changed=forget_layers)
         finally:
             self._updates = updates if loop.is_real_fit else self._updates
             for parameter in resting:

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
-from .batch.rows import map_tensors
+from .batch.nests import map_tensors
 from .loss.terms import total
 from .loss.trace import untraced
 from .model.recompute import Recomputed
 from .plain.graphs import nodes_behind
 from .plain.problems import whole_number
+from .plain.upstream import graph_number, next_graph_number
 
 # %% ../nbs/11_sequences.ipynb #e7b2a0c9
 Step: TypeAlias = Callable[[Any, int], tuple[Any, Tensor]]
@@ -61,11 +62,11 @@ class _Boundary(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.start = torch._C._autograd._get_sequence_nr()
+        self.start = next_graph_number()
         self.leaf_of: dict[Tensor, Tensor] = {}
 
     def is_older(self, node: Any) -> bool:
-        return node is not None and bool(node._sequence_nr() < self.start)
+        return node is not None and graph_number(node) < self.start
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -8,11 +8,11 @@ __all__ = ['TokenNormalize']
 # %% ../nbs/02_tokens.ipynb #259d9e26
 from fastai.callback.core import Callback
 
-from .fit.loop import Loop
+from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import whole_number
 
-# %% ../nbs/02_tokens.ipynb #7642c6b4
+# %% ../nbs/02_tokens.ipynb #60bf520b
 class TokenNormalize(WindowCallback):
     "Make the loss a mean over the unignored targets of the whole window, and of the whole validation set."
 
@@ -22,8 +22,8 @@ class TokenNormalize(WindowCallback):
     ) -> None:
         self._ignore_index = None if ignore_index is None else whole_number("ignore_index", ignore_index, least=None)
 
-    def _configure(self, loop: Loop) -> None:
-        loop.objective.per_token, loop.objective.ignore_index = True, self._ignore_index
+    def _share(self, is_fit: bool) -> Plan:
+        return Plan(per_token=True, ignore_index=self._ignore_index)
 
     def _for_reference(self, batches: int) -> Callback:
         return TokenNormalize(self._ignore_index)

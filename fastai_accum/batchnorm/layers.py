@@ -16,10 +16,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .statistics import Moments, Site
+from ..loss.trace import untraced
 from ..plain.problems import AccumulationWarning
+from ..plain.upstream import BatchNorm, DisableTorchFunction, backward_pass_id
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #4e7a0279
 class _Normalise(torch.autograd.Function):
@@ -58,6 +59,9 @@ class Position:
         self.visit = 0  # counts forward passes
         self.micro_batches = 1.0  # in a full window, about
         self.loss_scale: Tensor | float = 1.0
+        self.scope = 0  # which of a pass's split calls is running
+        self.backward_pass = -1  # the one that the micro-batch was started in
+        self.is_aside = False  # in a trial, where samples are to stay apart
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #637b6253
 class LayerStatistics:
@@ -66,30 +70,33 @@ class LayerStatistics:
     def __init__(self, position: Position) -> None:
         self.position = position
         self.sites: list[Site] = []
-        self._visit = self._calls = 0
+        self.numbers: dict[tuple[int, int], int] = {}  # of the sites, by scope and by call within it
+        self._visit = 0
+        self._visited: list[Site] = []
 
-    def site_for(self, layer: _BatchNorm, row: Moments) -> tuple[Site, Moments]:
+    def site_for(self, layer: BatchNorm, row: Moments) -> tuple[Site, Moments]:
         position = self.position
         assert position.index is not None
-        if torch._C._current_graph_task_id() != -1:  # a checkpoint is recomputing a call that has been counted
-            sites = self.sites[: self._calls]
+        if backward_pass_id() != position.backward_pass:  # a checkpoint is recomputing a call that has been counted
+            sites = self._visited
             site = (
                 min(sites, key=lambda site: float((site.latest.mean - row.mean).abs().sum())) if sites[1:] else sites[0]
             )
             assert site.estimate is not None
             return site, site.estimate
-        self._calls = self._calls + 1 if self._visit == position.visit else 1
-        self._visit = position.visit
-        site = self.site(layer, self._calls - 1, row.mean.dtype)
+        if self._visit != position.visit:
+            self._visit, self._visited = position.visit, []
+        number = self.numbers.setdefault((position.scope, len(self._visited)), len(self.numbers))
+        self._visited.append(site := self.site(layer, number, row.mean.dtype))
         return site, site.forward(position.index, row, position.micro_batches)
 
-    def site(self, layer: _BatchNorm, call: int, dtype: torch.dtype) -> Site:
+    def site(self, layer: BatchNorm, call: int, dtype: torch.dtype) -> Site:
         while len(self.sites) <= call:
             self.sites.append(Site(_running_moments(layer, dtype), self.position.keeps_rows))
         return self.sites[call]
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #2c7342d4
-def _running_moments(layer: _BatchNorm, dtype: torch.dtype) -> Moments | None:
+def _running_moments(layer: BatchNorm, dtype: torch.dtype) -> Moments | None:
     "None for a layer that has never seen data."
     mean, variance = layer.running_mean, layer.running_var
     if mean is None or variance is None or not (mean.any() & (mean + variance).isfinite().all()):
@@ -97,11 +104,11 @@ def _running_moments(layer: _BatchNorm, dtype: torch.dtype) -> Moments | None:
     return Moments(mean.to(dtype, copy=True), variance.to(dtype, copy=True), 1)
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #ee15d6df
-def uses_batch_statistics(layer: _BatchNorm) -> bool:
+def uses_batch_statistics(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #6e6f2081
-class _AccumBatchNorm(_BatchNorm):
+class _AccumBatchNorm(BatchNorm):
     _statistics: LayerStatistics | None = None  # set during a fit
 
     def forward(self, input: Tensor) -> Tensor:
@@ -112,18 +119,24 @@ class _AccumBatchNorm(_BatchNorm):
         return output
 
     def _stock_forward(self, x: Tensor) -> Tensor:
-        return _BatchNorm.forward(self, x)  # not super(): timm's would add its activation twice
+        return BatchNorm.forward(self, x)  # not super(): timm's would add its activation twice
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _over_window(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
+        with untraced(x):
+            return self._normalise(x, statistics)
+
+    def _normalise(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
         position = statistics.position
+        if position.is_aside:
+            return x.clone()
         if position.index is None or not x.numel():
-            return _BatchNorm.forward(self, x)
+            return BatchNorm.forward(self, x)
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         dtype = torch.promote_types(x.dtype, torch.float32)
         # The kernel works in float32 on a half-precision input only if it is given float32 buffers.
         scratch = [None if dtype == x.dtype else x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2)]
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             row = Moments(
                 *torch.batch_norm_update_stats(x.detach(), scratch[0], scratch[1], 0.0), x.numel() // x.shape[1]
             )
@@ -144,8 +157,9 @@ class _AccumBatchNorm(_BatchNorm):
         super()._load_from_state_dict(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name != "_statistics"}
-        return _empty_layer, (_STOCK_CLASSES.get(type(self), type(self)),), state
+        state, stock = self.__getstate__(), _STOCK_CLASSES.get(type(self), type(self))  # type: ignore[no-untyped-call]
+        state.pop("_statistics", None)
+        return (object.__new__ if state.pop("_is_for_fit", False) else _empty_layer), (stock,), state
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #a2036b26
 class AccumBatchNorm1d(_AccumBatchNorm, nn.BatchNorm1d):
@@ -190,7 +204,7 @@ def _accumulating_class(stock: Any) -> type | None:
             "timm.layers.norm_act",
             "BatchNormAct2d.forward",
         )
-        if issubclass(stock, base) and (is_timm or stock.forward is _BatchNorm.forward):
+        if issubclass(stock, base) and (is_timm or stock.forward is BatchNorm.forward):
             made = type(
                 f"Accum{stock.__name__}", (ours, stock), {"forward": _forward_with_activation} if is_timm else {}
             )
@@ -209,7 +223,7 @@ def is_accumulating(layer: nn.Module) -> bool:
     return isinstance(layer, _AccumBatchNorm)
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #ac6f3b76
-def convert_layer(layer: _BatchNorm) -> bool:
+def convert_layer(layer: BatchNorm) -> bool:
     "False if the layer cannot be converted safely."
     cls = None if "forward" in vars(layer) else _accumulating_class(cast(Any, type(layer)))
     if cls is not None:
@@ -221,11 +235,11 @@ def revert_layer(layer: nn.Module) -> None:
     layer.__class__ = _STOCK_CLASSES.get(type(layer), type(layer))
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #163344a4
-def batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
+def batchnorm_layers(model: nn.Module) -> dict[str, BatchNorm]:
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, BatchNorm)}
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #c109e222
-def left_alone_message(layers: dict[str, _BatchNorm]) -> str:
+def left_alone_message(layers: dict[str, BatchNorm]) -> str:
     names = [f"{name or 'the model'} ({type(layer).__name__})" for name, layer in layers.items()]
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
     return (

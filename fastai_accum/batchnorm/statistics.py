@@ -64,9 +64,10 @@ class Site:
         self._sums_size = 0.0
         self._is_table = False
 
-    def begin_replay(self, micro_batches: int) -> None:
+    def begin_replay(self, micro_batches: int | None) -> None:
         "Drop the prior: the window's own rows are all there now."
-        self.rows.pop(micro_batches, None)  # left by a last micro-batch that was cancelled
+        if micro_batches is not None:
+            self.rows.pop(micro_batches, None)  # left by a last micro-batch that was cancelled
         if not self.rows:
             self.clear()
             return

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .replicas import Replicas
 from ..model.blocks import is_a
-from ..plain.replay import swapped
+from ..plain.attributes import overridden, swapped
 
 # %% ../../nbs/distributed/01_ddp.ipynb #f027fa08
 _SHARDED = {"FullyShardedDataParallel": "FSDP", "FSDPModule": "FSDP", "DeepSpeedEngine": "DeepSpeed"}
@@ -126,7 +126,9 @@ def passing_through(model: nn.Module) -> Any:
     "A context in which the wrapper around `model`, if it has one, communicates nothing."
     wrapper = find_wrapper(model)
     return (
-        swapped(wrapper, forward=lambda *args, **kwargs: wrapper.module(*args, **kwargs)) if wrapper else nullcontext()
+        overridden(wrapper, forward=lambda *args, **kwargs: wrapper.module(*args, **kwargs))
+        if wrapper
+        else nullcontext()
     )
 
 # %% ../../nbs/distributed/01_ddp.ipynb #a770bdb4

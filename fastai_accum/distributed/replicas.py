@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 import torch.distributed as dist
 
-from ..batch.rows import map_tensors
-from ..plain.replay import swapped
+from ..batch.nests import map_tensors
+from ..plain.attributes import swapped
 
 # %% ../../nbs/distributed/00_replicas.ipynb #e312fefd
 Reason: TypeAlias = Literal["redo", "memory", "cancel"]

@@ -14,11 +14,11 @@ from fastai.callback.mixup import MixHandler
 from fastai.data.load import DataLoader
 
 from ..batch.rows import samples_in
-from .filling import Filling
 from .shards import batches_in
+from .source import Source
 from ..model.blocks import is_a
 from ..plain.problems import plural
-from ..window.window import Window
+from ..window.runner import Runner
 
 # %% ../../nbs/fit/03_gathering.ipynb #c2e329fc
 Size: TypeAlias = int | Callable[[float], float]
@@ -39,30 +39,35 @@ def _listed_batch_sizes(dl: Any) -> list[int] | None:
     return list(map(samples_in, batches)) if isinstance(batches, Sequence) else None
 
 # %% ../../nbs/fit/03_gathering.ipynb #3889fab5
-class Gathering(Filling):
+class Gathering(Source):
     "Fills a window with the loader's batches until it holds `size` of `unit`."
 
-    def __init__(self, window: Window, unit: str, size: Size) -> None:
-        super().__init__(window)
+    def __init__(self, runner: Runner, chunk: int | None, unit: str, size: Size) -> None:
+        super().__init__(runner, chunk)
         self.unit, self.schedule = unit, size if callable(size) else None
         self.size = 1 if callable(size) else size
         self.has_no_fixed_size = unit == "n_tokens" or callable(size)
         self._planned_dl: Any = None
         self._step: int | None = None  # of that loader, in `unit`
-        window.capacity, window.counts_tokens = self._capacity, unit == "n_tokens"
+        self.splits, self.counts_tokens = True, unit == "n_tokens"
 
     def follow_schedule(self, progress: float) -> None:
         if self.schedule:
-            if not 0 < (size := float(self.schedule(min(progress, 1.0)))) < math.inf:
+            size: Any = self.schedule(min(progress, 1.0))
+            if not hasattr(size, "__float__") or not 0 < (size := float(size)) < math.inf:
                 raise ValueError(
                     f"The schedule for {self.unit} gave {size} at {progress:.0%} of the fit. It must stay above 0."
                 )
             self.size = max(1, round(size))
 
+    def open(self) -> None:
+        self.follow_schedule(self.learn.pct_train)
+        super().open()
+
     def _amount(self, batches: int, samples: int, tokens: int) -> int:
         return {"n_batches": batches, "n_samples": samples, "n_tokens": tokens}[self.unit]
 
-    def _capacity(self, samples: int, tokens: int) -> float:
+    def capacity(self, samples: int, tokens: int) -> float:
         step = self._amount(1, batch_size(self.learn.dl) or samples, tokens) * self.replicas.count
         return min(math.ceil(self.size / (step or self.size)), int(self.learn.n_iter))
 
@@ -90,7 +95,7 @@ class Gathering(Filling):
         return updates
 
     def check(self) -> None:
-        dl, warnings = self.learn.dls.train, self.window.warnings
+        dl, warnings = self.learn.dls.train, self.runner.warnings
         self.follow_schedule(1.0)
         if (step := self._step_of(dl)) and not self.schedule:
             self._check_size(step)
@@ -119,7 +124,7 @@ class Gathering(Filling):
             )
             raise ValueError(f"{given} is smaller than {name} ({step}), so nothing would accumulate. {fix}")
         if self.size % step:
-            self.window.warnings.once(
+            self.runner.warnings.once(
                 "rounding",
                 f"{given} is no multiple of {name} ({step}), so each window is rounded up to "
                 f"{step * math.ceil(self.size / step)} {self.unit.removeprefix('n_')}.",

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ..distributed.ddp import find_wrapper, refuse_sharding, unsupported
 from ..distributed.replicas import Replicas
 from ..model.blocks import is_a
-from ..plain.replay import swapped
+from ..plain.attributes import swapped
 
 # %% ../../nbs/fit/01_shards.ipynb #02a69ce7
 def distributed_trainer(learn: Any) -> Any:

@@ -8,18 +8,20 @@ __all__ = ['Footprint']
 # %% ../../nbs/measure/01_footprint.ipynb #517fd0e6
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from fastai.callback.core import Callback, CancelFitException
 from torch import Tensor, nn
 
-from ..fit.parameters import move_state, optimized, state_of
+from ..fit.parameters import move_state, state_of
 from .rehearsal import understudy
 from ..plain.budget import bytes_in
 from ..plain.meter import Usage, measure_memory
+from ..window.fastai_names import BACKWARD, DO_FIT, STEP, optimized, stock
 
 # %% ../../nbs/measure/01_footprint.ipynb #c96f0393
 @contextmanager
@@ -46,7 +48,7 @@ def _with_own_optimizer(learn: Any, twin: Any) -> Iterator[None]:
 class Footprint:
     "The memory of `updates` updates that `learn` would make with `callbacks`, on `dl` or on its own loader."
 
-    def __init__(self, learn: Any, callbacks: Iterable[Callback], dl: Any = None, updates: int = 2) -> None:
+    def __init__(self, learn: Any, callbacks: Sequence[Callback], dl: Any = None, updates: int = 2) -> None:
         self.activations: Counter[nn.Module] = Counter()  # by the module that made them, when they were largest
         self.gradients: dict[Tensor, int] = {}
         self.optimizer: dict[Tensor, int] = {}
@@ -56,7 +58,7 @@ class Footprint:
             _with_own_optimizer(learn, twin),
         ):
             self.resident = bytes_in([*learn.model.parameters(), *learn.model.buffers()])
-            twin._do_fit = lambda: self._measure(twin)
+            vars(twin)[DO_FIT] = lambda: self._measure(twin)
             twin.fit(updates)
         if self._updates_left == updates:
             raise ValueError(
@@ -70,8 +72,8 @@ class Footprint:
         with measure_memory(device, in_detail=True) as usage, ExitStack() as stack:
             self.usage = usage
             self._follow_modules(twin.model, usage, stack)
-            twin._backward, twin._step = lambda: self._backward(twin), lambda: self._step(twin)
-            type(twin)._do_fit(twin)
+            vars(twin).update({BACKWARD: partial(self._backward, twin), STEP: partial(self._step, twin)})
+            stock(twin, DO_FIT)()
 
     @staticmethod
     def _follow_modules(model: nn.Module, usage: Usage, stack: ExitStack) -> None:
@@ -96,12 +98,12 @@ class Footprint:
         if (held := usage.held_from("forward")).total() >= self.activations.total():
             self.activations = held
         usage.phase = "backward"
-        type(twin)._backward(twin)
+        stock(twin, BACKWARD)()
         usage.phase = "loading"
 
     def _step(self, twin: Any) -> None:
         self.usage.phase = "step"
-        type(twin)._step(twin)
+        stock(twin, STEP)()
         self.usage.phase = "loading"
         gradients = {parameter: bytes_in([parameter.grad]) for parameter in twin.model.parameters()}
         if sum(gradients.values()) >= sum(self.gradients.values()):

@@ -7,7 +7,7 @@ __all__ = ['gradient_callbacks', 'understudy', 'first_batch', 'Rehearsal']
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #92d41cd2
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -17,19 +17,23 @@ from fastai.callback.core import Callback, CancelFitException, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.data.load import DataLoader
 from fastai.optimizer import Optimizer
+from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..batch.rows import count_samples, map_tensors, tensors_in
+from ..batch.nests import map_tensors, tensors_in
+from ..batch.rows import count_samples
 from ..distributed.ddp import passing_through, refuse_sharding
-from ..fit.parameters import optimized
 from ..fit.stages import StageRunner, WindowCallback
 from ..loss.stock import loss_modules
 from ..loss.terms import Kind
 from ..model.blocks import is_a
+from ..plain.attributes import own_attributes
+from ..plain.devices import autocast_dtype, leave_autocast
 from ..plain.problems import Warnings
-from ..plain.replay import autocast_dtype, copy_containers, leave_autocast, leaving_no_trace, own_attributes
-from ..window.events import CLOCKS
+from ..plain.snapshot import leaving_no_trace
+from ..window.events import TIMEKEEPERS
+from ..window.fastai_names import BACKWARD, DO_FIT, DO_VALIDATION, STEP, WITH_EVENTS, optimized
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #dfaad611
 _GRADIENT_EVENTS = (
@@ -42,7 +46,7 @@ _GRADIENT_EVENTS = (
     "before_step",
 )
 # The last of them would round the weights to half precision for good.
-_LEFT_OUT = (*CLOCKS, "ProgressCallback", "DistributedTrainer", "NonNativeMixedPrecision")
+_LEFT_OUT = (*TIMEKEEPERS, "ProgressCallback", "DistributedTrainer", "NonNativeMixedPrecision")
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #bbe0106a
 def gradient_callbacks(learn: Any) -> list[Callback]:
@@ -59,7 +63,8 @@ def gradient_callbacks(learn: Any) -> list[Callback]:
 # %% ../../nbs/measure/00_rehearsal.ipynb #4ab456d4
 def _copy_callback(callback: Callback) -> Callback:
     twin = copy.copy(callback)
-    vars(twin).update(copy_containers(vars(twin)), learn=None)
+    containers = {name: value.copy() for name, value in vars(twin).items() if type(value) in (list, dict, set)}
+    vars(twin).update(containers, learn=None)
     for name, value in vars(twin).items():
         if isinstance(value, MethodType) and value.__self__ is callback:  # from Callback(after_loss=f)
             vars(twin)[name] = MethodType(value.__func__, twin)
@@ -69,7 +74,7 @@ def _copy_callback(callback: Callback) -> Callback:
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #6a80de7b
 @contextmanager
-def _borrowed(learn: Any, dl: Any) -> Iterator[list[Tensor]]:
+def _borrowed(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[list[Tensor]]:
     "The learner's parameters without their gradients. Everything but the weights is put back afterwards."
     modules = [learn.model, *loss_modules(learn.loss_func)]
     parameters = list(
@@ -85,7 +90,14 @@ def _borrowed(learn: Any, dl: Any) -> Iterator[list[Tensor]]:
     device = parameters[0].device
     autocast = autocast_dtype(device)
     try:
-        with leaving_no_trace(device, *modules):
+        with leaving_no_trace(
+            device,
+            *modules,
+            learn.loss_func,
+            *callbacks,
+            shallow=[learn],
+            spared=[g for g in gradients if g is not None],
+        ):
             for parameter in parameters:
                 parameter.grad = None
             yield parameters
@@ -98,7 +110,7 @@ def _borrowed(learn: Any, dl: Any) -> Iterator[list[Tensor]]:
             generator.set_state(state)
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #48742dad
-_REPLACED = ("all_batches", "_do_fit", "_backward", "_step")  # by another rehearsal, if this one is inside it
+_REPLACED = ("all_batches", DO_FIT, BACKWARD, STEP)  # by another rehearsal, if this one is inside it
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #01c594ed
 class _Loaders:
@@ -110,10 +122,13 @@ class _Loaders:
 
 # %% ../../nbs/measure/00_rehearsal.ipynb #f84585e1
 @contextmanager
-def understudy(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[Any]:
+def understudy(learn: Any, callbacks: Sequence[Callback], dl: Any) -> Iterator[Any]:
     "A learner that trains `learn`'s model on `dl`, with an optimizer that does nothing and no validation."
     refuse_sharding(learn.model)
-    with _borrowed(learn, dl) as parameters, passing_through(learn.model):
+    with (
+        _borrowed(learn, [each for each in callbacks if not isinstance(each, WindowCallback)], dl) as parameters,
+        passing_through(learn.model),
+    ):
         twin = copy.copy(learn)
         for name, value in list(vars(twin).items()):
             if isinstance(value, Callback | StageRunner) or name in _REPLACED:
@@ -121,10 +136,10 @@ def understudy(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[A
         # A new loader has a shuffle of its own, and leaves the user's next epoch as it would have been.
         twin.cbs, twin.metrics, twin.dls = L(), [], _Loaders(learn.dls, dl.new() if isinstance(dl, DataLoader) else dl)
         twin.opt, twin.lr, twin.wd = Optimizer(parameters, []), 0.0, None
-        twin._is_rehearsal, twin._do_epoch_validate = True, lambda: None
+        vars(twin).update({"_is_rehearsal": True, DO_VALIDATION: noop})
         twin.add_cbs([_copy_callback(callback) for callback in callbacks])
-        if isinstance(twin._with_events, StageRunner):
-            twin._with_events.warnings = Warnings(quiet=True)
+        if stages := vars(twin).get(WITH_EVENTS):
+            stages.warnings = Warnings(quiet=True)
         try:
             yield twin
         finally:
@@ -142,12 +157,13 @@ def first_batch(learn: Any) -> Any:
 class Rehearsal:
     "The first update that `learn` would make on `dl` with `callbacks`, up to the optimizer's step."
 
-    def __init__(self, learn: Any, callbacks: Iterable[Callback], dl: Any) -> None:
+    def __init__(self, learn: Any, callbacks: Sequence[Callback], dl: Any) -> None:
         self.batches: list[Any] = []
         self.gradient: list[Tensor] | None = None  # on the CPU; None if no update was due in a whole epoch
         self.loss_dtype = torch.float64
         self.warnings = Warnings(quiet=True)
         self.kinds: set[Kind] = set()  # of the loss's terms, if one of our callbacks read them
+        self.verdict = ""  # on the window, if one of our callbacks made it
         self.samples_at_once = 0
         self.is_random = self.carries_state = self.has_sliding_statistics = False
         with understudy(learn, callbacks, dl) as twin:
@@ -181,7 +197,7 @@ class Rehearsal:
             yield
 
     def _prepare(self, twin: Any) -> None:
-        dl, parameters = twin.dls.train, optimized(twin.opt)
+        dl, parameters, stages = twin.dls.train, optimized(twin.opt), vars(twin).get(WITH_EVENTS)
 
         def tape_batches() -> None:
             twin.n_iter = len(dl)
@@ -195,12 +211,12 @@ class Rehearsal:
                 (torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).to("cpu", copy=True) for p in parameters
             ]
             self.loss_dtype = twin.loss.dtype
-            if isinstance(runner := twin._with_events, StageRunner) and runner.loop:
-                window = runner.loop.window
-                self.kinds = window.kinds
-                self.has_sliding_statistics = bool(window.batchnorm.layers) and not window.batchnorm.exact
+            if stages and stages.loop:
+                runner = stages.loop.runner
+                self.kinds, self.verdict = runner.findings.kinds, runner.findings.verdict
+                self.has_sliding_statistics = bool(runner.batchnorm.layers) and not runner.batchnorm.options.exact
             raise CancelFitException
 
-        twin.all_batches, twin._step = tape_batches, capture_gradient
-        if isinstance(twin._with_events, StageRunner):
-            twin._with_events.warnings = self.warnings
+        vars(twin).update({"all_batches": tape_batches, STEP: capture_gradient})
+        if stages:
+            stages.warnings = self.warnings

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..batch.rows import map_tensors, tensors_in
+from ..batch.nests import map_tensors, tensors_in
 from .recompute import Recomputed
+from ..plain.attributes import overridden
 
 # %% ../../nbs/model/02_placement.ipynb #d13fa387
 Segment: TypeAlias = tuple[nn.Module, ...]
@@ -162,13 +163,7 @@ def checkpointed(model: nn.Module, segments: Sequence[Segment]) -> Iterator[None
     for module in model.modules():
         if isinstance(module, nn.Sequential) and not segment_of.keys().isdisjoint(module):
             forwards[module] = partial(_sequence_forward, module, segment_of)
-    before = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
-    try:
+    with ExitStack() as stack:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            stack.enter_context(overridden(module, forward=forward))
         yield
-    finally:
-        for module in forwards:
-            vars(module).pop("forward", None)
-        for module, forward in before.items():
-            vars(module)["forward"] = forward

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..batch.rows import map_tensors, tensors_in
+from ..batch.nests import map_tensors, tensors_in
 from ..loss.trace import untraced
-from ..plain.replay import ModuleState, RandomState, leaving_no_trace
+from ..plain.snapshot import Snapshot, leaving_no_trace
+from ..plain.upstream import version
 
 # %% ../../nbs/model/01_recompute.ipynb #9f483524
 def _saved_copy(tensor: Tensor) -> Tensor:
@@ -34,29 +35,28 @@ class Recomputed:
             return function(*args, **kwargs)
         tensors, copies_inputs = tensors_in((args, kwargs)), self._changes_inputs
         device = tensors[0].device if tensors else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        states, versions = (RandomState(device), ModuleState(*self.modules)), [tensor._version for tensor in tensors]
+        start, versions = Snapshot(device, *self.modules), list(map(version, tensors))
         # The first run gets the caller's own tensors, so that the caller sees any change to them as before.
         first_run = [(args, kwargs)]
         saved = map_tensors(_saved_copy if copies_inputs else lambda tensor: tensor, (args, kwargs))
-        saved_versions = [tensor._version for tensor in tensors_in(saved)]
+        saved_versions = list(map(version, tensors_in(saved)))
 
         def run() -> Any:
             if first_run:
                 positional, named = first_run.pop()
                 return function(*positional, **named)
-            if saved_versions != [tensor._version for tensor in tensors_in(saved)]:
+            if saved_versions != list(map(version, tensors_in(saved))):
                 raise RuntimeError(
                     "The input of a checkpointed part was later changed in place. Make that change out of place."
                 )
             with leaving_no_trace(device, *self.modules):
-                for state in states:
-                    state.restore()
+                start.restore()
                 positional, named = map_tensors(torch.clone, saved) if copies_inputs else saved
                 return function(*positional, **named)
 
         with untraced():  # a trace would have the first run save other tensors than the second
             result = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-        self._changes_inputs = versions != [tensor._version for tensor in tensors]
+        self._changes_inputs = versions != list(map(version, tensors))
         if copies_inputs and not self._changes_inputs:
             saved, saved_versions, copies_inputs = (args, kwargs), versions, False
         return result
