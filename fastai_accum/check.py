@@ -87,8 +87,8 @@ def _error(ours: list[Tensor], reference: list[Tensor]) -> float:
     length = math.hypot(*(float(b.double().norm()) for b in reference))
     return gap / length if length else math.inf if gap else 0.0
 
-# %% ../nbs/03_check.ipynb #72892240
-def _stock_causes(learn: Any, stock: Any, others: list[Callback], batches: list[Any]) -> list[str]:
+# %% ../nbs/03_check.ipynb #5979a32b
+def _stock_causes(learn: Learner, stock: Any, others: list[Callback], batches: list[Any]) -> list[str]:
     "Why fastai's own accumulation is off, from what ours finds in the same window."
     ours = Rehearsal(learn, [*others, AccumulateGradients(n_batches=len(batches))], batches)
     fix, samples = "use AccumulateGradients", sum(map(samples_in, batches))
@@ -104,8 +104,8 @@ def _stock_causes(learn: Any, stock: Any, others: list[Callback], batches: list[
         )
     return causes
 
-# %% ../nbs/03_check.ipynb #5ede4361
-def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
+# %% ../nbs/03_check.ipynb #0e64b174
+def _rehearse_window(learn: Learner, callbacks: list[Callback]) -> Rehearsal:
     "One window as configured, on batches that can be joined."
     dl = learn.dls.train
     window = Rehearsal(learn, callbacks, dl)
@@ -125,7 +125,7 @@ def _rehearse_window(learn: Any, callbacks: list[Callback]) -> Rehearsal:
         return Rehearsal(learn, callbacks, batches)
     return window
 
-# %% ../nbs/03_check.ipynb #7710bc54
+# %% ../nbs/03_check.ipynb #087c664a
 @patch  # type: ignore[untyped-decorator]
 def check_accumulation(self: Learner) -> AccumulationCheck:
     "Compare one window's gradient with that of the same samples as one batch. Changes nothing."

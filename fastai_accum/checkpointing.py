@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastai.callback.core import Callback, CancelFitException
+from fastai.learner import Learner
 from torch import nn
 
 from .distributed.ddp import unwrapped
@@ -24,8 +25,8 @@ from .model.placement import Profile, Segment, checkpointed
 from .plain.budget import read_bytes, show_bytes
 from .plain.problems import plural
 
-# %% ../nbs/10_checkpointing.ipynb #b5d9fe3d
-def _profile(learn: Any, callbacks: list[Callback]) -> Profile | None:
+# %% ../nbs/10_checkpointing.ipynb #9458a68e
+def _profile(learn: Learner, callbacks: list[Callback]) -> Profile | None:
     "Of the first inputs that the model would get, under the callbacks' autocast. None for an empty loader."
     found: list[Profile] = []
     busy = False
@@ -59,8 +60,8 @@ class _Placed(WindowCallback):
     def _share(self, is_fit: bool) -> Plan:
         return Plan(parts=(lambda _: checkpointed(self.learn.model, self._segments),))
 
-# %% ../nbs/10_checkpointing.ipynb #c1c59033
-def _cheapest_within(budget: int, learn: Any, callbacks: list[Callback], profile: Profile) -> list[Segment]:
+# %% ../nbs/10_checkpointing.ipynb #e4503b28
+def _cheapest_within(budget: int, learn: Learner, callbacks: list[Callback], profile: Profile) -> list[Segment]:
     "The profile ranks the plans. What it cannot see, such as the loss and the optimizer, is measured."
     plans = [(profile.peak(plan), plan) for plan in profile.plans()]
     lowest, best = min(plans, key=lambda pair: pair[0])

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .fit.loop import Loop
@@ -39,8 +40,8 @@ def _graphs_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any
         for index in range(max(0, len(items) - _LAST_ITEMS), len(items)):
             yield from _graphs_in(f"{name}[{index}]", items[index], depth + 1)
 
-# %% ../nbs/08_explain.ipynb #025766cb
-def _held_graphs(learn: Any) -> dict[str, Any]:
+# %% ../nbs/08_explain.ipynb #353c2d80
+def _held_graphs(learn: Learner) -> dict[str, Any]:
     owners = {f"learn.{callback.name}": callback for callback in learn.cbs if not isinstance(callback, WindowCallback)}
     owners["loss_func"] = learn.loss_func
     for root, module in ("model", learn.model), ("loss_func", learn.loss_func):
@@ -53,11 +54,11 @@ def _held_graphs(learn: Any) -> dict[str, Any]:
             held |= _graphs_in(f"{path}.{name}", value)
     return held
 
-# %% ../nbs/08_explain.ipynb #6211f2ce
+# %% ../nbs/08_explain.ipynb #69bcb5f3
 class _Search:
     "What held a graph as each batch began."
 
-    def __init__(self, learn: Any, warnings: Warnings) -> None:
+    def __init__(self, learn: Learner, warnings: Warnings) -> None:
         self.learn, self.warnings = learn, warnings
         self.held: dict[str, Any] = {}
         self._growth: Counter[str] = Counter()

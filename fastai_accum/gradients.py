@@ -30,7 +30,7 @@ from .plain.problems import whole_number
 from .window.fastai_names import split_batch
 from .window.findings import Part
 
-# %% ../nbs/13_gradients.ipynb #3b197ad3
+# %% ../nbs/13_gradients.ipynb #bc3653a2
 @patch  # type: ignore[untyped-decorator]
 def per_sample_grads(
     self: Learner,
@@ -104,7 +104,7 @@ def _squared_length(gradient: Tensor) -> Tensor:
     length: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
     return length.square()
 
-# %% ../nbs/13_gradients.ipynb #b47e8d16
+# %% ../nbs/13_gradients.ipynb #a8849677
 class GradientNoiseScale(WindowCallback):
     "Estimate the gradient noise scale, in samples, from each window of two or more micro-batches."
 

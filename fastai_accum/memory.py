@@ -115,8 +115,8 @@ def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, i
     table["the loss and the rest"] = everything - sum(table.values(), Counter())
     return {name: (sizes[0], sizes[1], sizes[2], sizes[3]) for name, sizes in table.items()}
 
-# %% ../nbs/09_memory.ipynb #8a035a62
-def _forecasts(learn: Any, callbacks: list[Callback]) -> dict[str, int]:
+# %% ../nbs/09_memory.ipynb #4e87b658
+def _forecasts(learn: Learner, callbacks: list[Callback]) -> dict[str, int]:
     quarter = math.ceil(samples_in(first_batch(learn)) / 4)
     techniques: dict[str, tuple[Callback, int]] = {
         f"MicroBatch({quarter})": (MicroBatch(quarter), 2),

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .distributed.ddp import unwrapped
@@ -73,7 +74,7 @@ class RotationForecast:
             "rotation. The weights stay, and so do most activations: MicroBatch and CheckpointActivations cut those."
         )
 
-# %% ../nbs/07_rotate.ipynb #c4c8f7c7
+# %% ../nbs/07_rotate.ipynb #0d397ca5
 class RotateLayers(WindowCallback):
     "Train only `fraction` of the layers' parameters, drawn anew every `every` updates."
 
@@ -96,7 +97,7 @@ class RotateLayers(WindowCallback):
         self._seed = torch.initial_seed() if seed is None else whole_number("seed", seed, least=None)
         self._updates = 0
 
-    def forecast(self, learn: Any) -> RotationForecast:
+    def forecast(self, learn: Learner) -> RotationForecast:
         "What rotating would save on `learn`, without running anything."
         units, most = self._units(learn.model, lambda parameter: parameter.requires_grad)
         rotated, trained = set().union(*units), [p for p in learn.model.parameters() if p.requires_grad]

@@ -7,7 +7,7 @@ __all__ = ['unroll']
 
 # %% ../nbs/11_sequences.ipynb #14a4c6c5
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,15 +15,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.overrides import TorchFunctionMode
 
 from .batch.nests import map_tensors
+from .loss.scalars import as_one_term
 from .loss.terms import total
 from .loss.trace import untraced
 from .model.recompute import Recomputed
+from .plain.determinism import IN_TRIAL
 from .plain.graphs import nodes_behind
 from .plain.problems import whole_number
-from .plain.upstream import graph_number, next_graph_number
+from .plain.upstream import FunctionMode, graph_number, next_graph_number
 
 # %% ../nbs/11_sequences.ipynb #e7b2a0c9
 Step: TypeAlias = Callable[[Any, int], tuple[Any, Tensor]]
@@ -56,8 +57,8 @@ def _recomputing(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, A
         losses.append(loss)
     return total(losses), state
 
-# %% ../nbs/11_sequences.ipynb #4cd6efeb
-class _Boundary(TorchFunctionMode):
+# %% ../nbs/11_sequences.ipynb #52e0e7f2
+class _Boundary(FunctionMode):
     "Swaps each tensor with a history from before the loop for a leaf, so that a chunk's backward stops there."
 
     def __init__(self) -> None:
@@ -77,8 +78,8 @@ class _Boundary(TorchFunctionMode):
             self.leaf_of[value] = value.detach().requires_grad_()
         return self.leaf_of[value]
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*map(self._swap, args), **{name: self._swap(value) for name, value in (kwargs or {}).items()})
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return func(*map(self._swap, args), **{name: self._swap(value) for name, value in kwargs.items()})
 
 # %% ../nbs/11_sequences.ipynb #9f9ddf1f
 class _KnownGradients(torch.autograd.Function):
@@ -125,7 +126,7 @@ def _truncating(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, An
         summed, list(gradients.values()), *(source_of.get(leaf, leaf) for leaf in gradients)
     ), state
 
-# %% ../nbs/11_sequences.ipynb #75ac96dc
+# %% ../nbs/11_sequences.ipynb #7e15f2b8
 def unroll(
     step: Step,  # `step(state, t) -> (state, loss)`. The state may be any nest of tensors
     state: Any,  # For the first step
@@ -140,6 +141,9 @@ def unroll(
         raise ValueError("truncate=True needs chunk: it is how many steps the gradient reaches back.")
     size = math.ceil(math.sqrt(length)) if chunk is None else whole_number("chunk", chunk)
     chunks = [range(start, min(start + size, length)) for start in range(0, length, size)]
+    if IN_TRIAL.get():
+        loss, state = _run_steps(step, range(length), state)
+        return as_one_term(loss), state
     with untraced():
         if not torch.is_grad_enabled():
             return _run_steps(step, range(length), state)

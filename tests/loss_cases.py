@@ -144,6 +144,7 @@ OWN = {
     "mean and sum, in place": ("tokens", _in_place),
     "loop over samples": ("probabilities", _dice_per_sample),
     "weighted mse": ("with variance", lambda pred, y, weight: F.mse_loss(pred, y, weight=weight)),
+    "weighted l1": ("with variance", lambda pred, y, weight: F.l1_loss(pred, y, weight=weight)),
 }
 CASES |= {f"own {name}": (problem, loss, EXACT) for name, (problem, loss) in OWN.items()}
 
@@ -161,5 +162,4 @@ COUPLED = {
     "info_nce": ("real", info_nce),
     "rmse": ("real", lambda pred, y: F.mse_loss(pred, y).sqrt()),
     "centred": ("real", lambda pred, y: F.mse_loss(pred - pred.mean(0), y)),
-    "weighted l1": ("with variance", lambda pred, y, weight: F.l1_loss(pred, y, weight=weight)),
 }

@@ -138,16 +138,18 @@ def with_side_term(reduce, bs, *cbs):
     return learn
 
 
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
 @pytest.mark.parametrize("bs, filling", [(16, lambda: MicroBatch(5)), (4, lambda: AccumulateGradients(16))])
-def test_a_term_read_off_the_model_keeps_its_gradient_or_warns(bs, filling):
+def test_a_term_read_off_the_model_keeps_its_gradient_or_warns(bs, filling, reduce):
     start, ours, reference = (
-        torch.manual_seed(0) and with_side_term(torch.mean, *rest) for rest in ([16], [bs, filling()], [16])
+        torch.manual_seed(0) and with_side_term(reduce, *rest) for rest in ([16], [bs, filling()], [16])
     )
     for learn in ours, reference:
-        learn.fit(2)
+        learn.dls.valid = reference.dls.valid if reduce is torch.sum else learn.dls.valid  # a sum grows with its batch
+        learn.fit(2, 0.01)
     assert_same(ours, reference, start.model)
     with pytest.warns(AccumulationWarning, match="did not return"):
-        with_side_term(torch.sum, bs, filling()).fit(1)
+        with_side_term(torch.std, bs, filling()).fit(1)
     with pytest.raises(ValueError, match="did not return"):
         with_side_term(torch.mean, 16, MicroBatch(4, whole_loss=True)).fit(1)
 
@@ -185,11 +187,11 @@ def test_the_replay_has_the_same_dropout_and_moves_buffers_once():
             self.rows += len(x) * self.training
             return F.dropout(self.body(x), training=self.training)
 
-    watch = Watch("after_pred", lambda learn: learn.pred.detach())
-    learn = learner(Noting(), (randn(16, 5), randn(16, 3)), 16, info_nce, [MicroBatch(4, whole_loss=True), watch])
-    learn.fit(1)
-    assert torch.equal(torch.cat(watch.seen[-8:-4]), torch.cat(watch.seen[-4:]))
-    assert not torch.equal(watch.seen[-1] == 0, watch.seen[-2] == 0) and learn.model.rows == 16
+    learn, seen = learner(Noting(), (randn(16, 5), randn(16, 3)), 16, info_nce, [MicroBatch(4, whole_loss=True)]), []
+    learn.model.register_forward_hook(lambda model, xb, out: seen.append(out.detach()) if model.training else None)
+    learn.fit(2)
+    assert torch.equal(torch.cat(seen[-8:-4]), torch.cat(seen[-4:]))
+    assert not torch.equal(seen[-1] == 0, seen[-2] == 0) and learn.model.rows == 2 * 16
 
 
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(weight=WEIGHT), lambda pred, y: F.cross_entropy(pred, y).sqrt()])

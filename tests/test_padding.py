@@ -14,15 +14,18 @@ from fastai_accum import AccumulationWarning, MicroBatch, TokenNormalize
 
 def trained(model, batches, loss, *cbs, pad_idx=0):
     "Ours and the reference, and the shapes that our model saw in the last epoch."
-    shapes = Watch(
-        "after_pred", lambda learn: tuple((learn.x["input_ids"] if isinstance(learn.x, dict) else learn.x).shape)
-    )
+    shapes = []
+
+    def note(model, xb):
+        if model.training:
+            shapes.append(tuple((xb[0]["input_ids"] if isinstance(xb[0], dict) else xb[0]).shape))
+
     ours = learner(
         model,
         batches,
         None,
         loss,
-        [MicroBatch(4, pad_idx=pad_idx), shapes, Watch("after_batch", lambda learn: learn.pred), *cbs],
+        [MicroBatch(4, pad_idx=pad_idx), Watch("after_batch", lambda learn: learn.pred), *cbs],
     )
     reference = learner(
         model,
@@ -31,10 +34,11 @@ def trained(model, batches, loss, *cbs, pad_idx=0):
         loss,
         [Watch("after_batch", lambda learn: learn.pred.detach() if torch.is_tensor(learn.pred) else None)],
     )
+    ours.model.register_forward_pre_hook(note)
     for learn in ours, reference:
         learn.fit(2)
     torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
-    return ours, reference, shapes.seen[-3:]
+    return ours, reference, shapes[-3:]
 
 
 def ids_of_known_lengths():

@@ -44,7 +44,7 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
     "Apply `function` to every tensor in `batch`."
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, batch)
 
-# %% ../../nbs/batch/00_nests.ipynb #c8b88858
+# %% ../../nbs/batch/00_nests.ipynb #971c0c81
 def tensors_in(batch: Any) -> list[Tensor]:
     "Every tensor in `batch`, in the order of `map_tensors`."
     if isinstance(batch, Tensor):

@@ -56,7 +56,7 @@ def _move_running_statistics(layer: BatchNorm, window: Moments) -> None:
     if window.size > 1:
         variance.lerp_((window.variance * (window.size / (window.size - 1))).to(variance.dtype), momentum)
 
-# %% ../../nbs/batchnorm/02_window.ipynb #64e07938
+# %% ../../nbs/batchnorm/02_window.ipynb #babb68d4
 class WindowBatchNorm:
     "A model's BatchNorm layers during one fit."
 

@@ -121,7 +121,7 @@ def _average_gradients(wrapper: Any, replicas: Replicas, parameters: list[Tensor
     for parameter in unused:
         parameter.grad = None  # not zero: fastai's step moves every parameter that has a gradient tensor
 
-# %% ../../nbs/distributed/01_ddp.ipynb #0037dc8b
+# %% ../../nbs/distributed/01_ddp.ipynb #5c2621e2
 def passing_through(model: nn.Module) -> Any:
     "A context in which the wrapper around `model`, if it has one, communicates nothing."
     wrapper = find_wrapper(model)

@@ -9,7 +9,7 @@ __all__ = ['Bookmark']
 from collections.abc import Callable
 from typing import Any
 
-from fastai.learner import SkipToEpoch
+from fastai.learner import Learner, SkipToEpoch
 from fastai.optimizer import Lookahead, OptimWrapper
 
 from .parameters import state_of
@@ -26,11 +26,11 @@ def _places(opt: Any) -> list[dict[Any, Any]]:
         return [inner.opt.state]
     return [state_of(inner, parameter) for parameter in optimized(inner)]
 
-# %% ../../nbs/fit/08_bookmark.ipynb #70e6e33e
+# %% ../../nbs/fit/08_bookmark.ipynb #b6998237
 class Bookmark:
     "Gathers the state of a fit's parts after each epoch, and hands it back to a fit with that `start_epoch`."
 
-    def __init__(self, learn: Any) -> None:
+    def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.start_epoch = max((first_epoch(cb) for cb in learn.cbs if isinstance(cb, SkipToEpoch)), default=0)
         self._describers: dict[str, Callable[[], Any]] = {}

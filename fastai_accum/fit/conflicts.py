@@ -6,9 +6,8 @@
 __all__ = ['refuse', 'refuse_own_loop']
 
 # %% ../../nbs/fit/11_conflicts.ipynb #871d8bb8
-from typing import Any
-
 import fastai.learner
+from fastai.learner import Learner
 
 from ..model.blocks import is_a
 from ..window.fastai_names import BATCH_LOOP
@@ -23,15 +22,15 @@ _REASONS = {
     "TensorBoardProjectorCallback": "it takes every forward pass for a batch. Remove {ours} while you project.",
 }
 
-# %% ../../nbs/fit/11_conflicts.ipynb #72fe8865
-def refuse(learn: Any, ours: str, *theirs: str) -> None:
+# %% ../../nbs/fit/11_conflicts.ipynb #7b9dd065
+def refuse(learn: Learner, ours: str, *theirs: str) -> None:
     "Raise if `learn` has one of fastai's callbacks named `theirs`."
     for name in theirs:
         if any(is_a(callback, name) for callback in learn.cbs):
             raise ValueError(f"{ours} cannot work with fastai's {name}: {_REASONS[name].format(ours=ours)}")
 
-# %% ../../nbs/fit/11_conflicts.ipynb #fbffafcc
-def refuse_own_loop(learn: Any) -> None:
+# %% ../../nbs/fit/11_conflicts.ipynb #bea49f7a
+def refuse_own_loop(learn: Learner) -> None:
     for name in BATCH_LOOP:
         if getattr(getattr(learn, name), "__globals__", None) is not vars(fastai.learner):
             raise ValueError(

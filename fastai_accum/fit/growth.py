@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 from fastai.callback.schedule import ParamScheduler
+from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import Tensor, nn
 
@@ -27,9 +28,9 @@ from ..plain.attributes import swapped
 # %% ../../nbs/fit/15_growth.ipynb #e86b2285
 Grow: TypeAlias = Callable[[Any], nn.Module | None]
 
-# %% ../../nbs/fit/15_growth.ipynb #a517105d
+# %% ../../nbs/fit/15_growth.ipynb #039b9158
 @contextmanager
-def _undone_on_error(learn: Any) -> Iterator[None]:
+def _undone_on_error(learn: Learner) -> Iterator[None]:
     model = learn.model
     attributes = [
         (
@@ -67,8 +68,8 @@ def _by_group(values: Any, sources: list[int]) -> Any:
 def _rescheduled(schedule: Callable[[float], Any], sources: list[int], position: float) -> Any:
     return _by_group(schedule(position), sources)
 
-# %% ../../nbs/fit/15_growth.ipynb #63eb6daa
-def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
+# %% ../../nbs/fit/15_growth.ipynb #efddedd2
+def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
     "Returns the new parameters, each with the one that it widens, if any."
     shapes = {parameter: parameter.shape for parameter in learn.model.parameters()}
     old_buffers, groups = set(learn.model.buffers()), len(learn.opt.param_lists)
@@ -84,7 +85,7 @@ def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
         elif result is not None:
             (wrapper or learn.model).module = result
         now = set(learn.model.parameters())
-        new = {parameter: PREDECESSORS.get(parameter) for parameter in now - shapes.keys()}
+        new: dict[Tensor, Tensor | None] = {parameter: PREDECESSORS.get(parameter) for parameter in now - shapes.keys()}
         if any(parameter.shape != shapes[parameter] for parameter in now & shapes.keys()):
             raise ValueError("grow resized a parameter in place, which its optimizer state cannot follow. Use widen.")
         if not new:
@@ -118,12 +119,17 @@ def grow_model(learn: Any, grow: Grow) -> dict[Tensor, Tensor | None]:
                 }
     return new
 
-# %% ../../nbs/fit/15_growth.ipynb #f2cbf948
+# %% ../../nbs/fit/15_growth.ipynb #c0f7afeb
 class WarmUp:
     "Holds everything still but what is `new`, for `updates` updates."
 
     def __init__(
-        self, learn: Any, freezer: Freezer, new: dict[Tensor, Tensor | None], old_modules: set[nn.Module], updates: int
+        self,
+        learn: Learner,
+        freezer: Freezer,
+        new: dict[Tensor, Tensor | None],
+        old_modules: set[nn.Module],
+        updates: int,
     ) -> None:
         self.learn, self.freezer, self.updates_left = learn, freezer, updates
         self._old_shapes = {parameter: None if old is None else list(old.shape) for parameter, old in new.items()}
@@ -150,7 +156,7 @@ class WarmUp:
         }
 
     @classmethod
-    def resumed(cls, learn: Any, freezer: Freezer, state: dict[str, Any]) -> "WarmUp":
+    def resumed(cls, learn: Learner, freezer: Freezer, state: dict[str, Any]) -> "WarmUp":
         model = unwrapped(learn.model)
         new: dict[Tensor, Tensor | None] = {
             model.get_parameter(name): None if shape is None else torch.empty(shape, device="meta")

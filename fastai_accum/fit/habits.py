@@ -24,7 +24,7 @@ from ..window.runner import Runner
 _MIXING = {"add", "lerp", "addcmul", "addcdiv"}
 _MOVING = {"add_", "sub_", "mul_", "div_", "lerp_", "__iadd__", "__isub__", "__imul__"}
 
-# %% ../../nbs/fit/09_habits.ipynb #f4cc9583
+# %% ../../nbs/fit/09_habits.ipynb #cefaaba0
 class _Watch(FunctionMode):
     "Notes what one callback does to `weights`, and whether it goes backward."
 

@@ -40,8 +40,8 @@ def _to_device(device: torch.device, batch: Any) -> Any:
     is_there = type(batch) in (list, tuple) and all(type(part) is Tensor and part.device == device for part in batch)
     return batch if is_there else to_device(batch, device)
 
-# %% ../../nbs/fit/12_loop.ipynb #8d550c51
-def _moving_batches_directly(learn: Any) -> AbstractContextManager[None]:
+# %% ../../nbs/fit/12_loop.ipynb #95b72f5e
+def _moving_batches_directly(learn: Learner) -> AbstractContextManager[None]:
     "fastai's `_set_device` picks the model's device too, but asks CUDA about its devices for every batch first."
     if getattr(getattr(learn, SET_DEVICE), "__func__", None) is not getattr(Learner, SET_DEVICE):
         return nullcontext()
@@ -58,7 +58,7 @@ class _Progress:
     samples: int = 0
     is_scheduled: bool = False  # whether those that keep time have had this window's `before_batch`
 
-# %% ../../nbs/fit/12_loop.ipynb #04967d79
+# %% ../../nbs/fit/12_loop.ipynb #988b4cbd
 class Loop:
     "Takes the place of `Learner`'s work on a batch, for one fit or one validation."
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from fastai.learner import Learner
 from fastai.optimizer import Lookahead, OptimWrapper
 from fastai.torch_core import norm_bias_params
 from fastcore.foundation import L
@@ -45,11 +46,11 @@ def _slow_weights(opt: Any) -> dict[Tensor, Tensor]:
         return {}
     return dict(zip(optimized(opt), opt.slow_weights.concat(), strict=True))
 
-# %% ../../nbs/fit/00_parameters.ipynb #22ae76c2
+# %% ../../nbs/fit/00_parameters.ipynb #9e9933ce
 class Freezer:
     "Freezes a parameter for as long as any reason holds it. One that the user froze is never thawed."
 
-    def __init__(self, learn: Any) -> None:
+    def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.frozen: set[Tensor] = set()
         self._reasons: dict[str, set[Tensor]] = {}
@@ -95,8 +96,8 @@ class Freezer:
             for reason, parameters in reasons.items():
                 self.hold(reason, parameters)
 
-# %% ../../nbs/fit/00_parameters.ipynb #6f13339b
-def _split(learn: Any, known: Iterable[Tensor]) -> list[list[Tensor]]:
+# %% ../../nbs/fit/00_parameters.ipynb #a1746540
+def _split(learn: Learner, known: Iterable[Tensor]) -> list[list[Tensor]]:
     "The splitter's groups. fastai's default one skips frozen parameters, which must stay for `unfreeze` to find."
     frozen = [parameter for parameter in known if not parameter.requires_grad]
     try:
@@ -109,8 +110,8 @@ def _split(learn: Any, known: Iterable[Tensor]) -> list[list[Tensor]]:
     groups = [groups] if isinstance(groups[0], Tensor) else groups
     return [list(group["params"] if isinstance(group, dict) else group) for group in groups]
 
-# %% ../../nbs/fit/00_parameters.ipynb #a6372464
-def regroup(learn: Any, new: set[Tensor]) -> list[int]:
+# %% ../../nbs/fit/00_parameters.ipynb #5e3be975
+def regroup(learn: Learner, new: set[Tensor]) -> list[int]:
     "Give the optimizer the model's parameters of today. For each group, returns the old one whose settings it took."
     opt = learn.opt.opt if isinstance(learn.opt, Lookahead) else learn.opt
     group_of = {parameter: index for index, group in enumerate(opt.param_lists) for parameter in group}

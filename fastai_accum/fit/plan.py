@@ -22,7 +22,7 @@ from ..window.findings import Part
 from ..window.objective import Objective, Rescale
 from ..window.runner import Runner
 
-# %% ../../nbs/fit/13_plan.ipynb #ab226cd2
+# %% ../../nbs/fit/13_plan.ipynb #0256f28e
 @dataclass(frozen=True)
 class Plan:
     "One callback's share, or those of all."
@@ -41,7 +41,8 @@ class Plan:
                 "Two callbacks set the window's size. Keep one: look in both Learner(cbs=…) and fit(cbs=…)."
             )
         given = {each.name: value for each in fields(other) if (value := getattr(other, each.name)) != each.default}
-        return replace(self, **given | {"parts": self.parts + other.parts})
+        given["parts"] = self.parts + other.parts
+        return replace(self, **given)
 
     def loop(self, learn: Learner, warnings: Warnings, replicas: Replicas, is_fit: bool, uses_window: bool) -> Loop:
         # Only a window's loss is known to all processes.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
-from fastai.learner import AvgLoss, Recorder
+from fastai.learner import AvgLoss, Learner, Recorder
 from fastai.metrics import LossMetric
 from torch import Tensor
 
@@ -23,7 +23,7 @@ from ..plain.attributes import overridden, swapped
 from ..window.events import Handler
 from ..window.runner import Runner
 
-# %% ../../nbs/fit/10_recording.ipynb #0c721526
+# %% ../../nbs/fit/10_recording.ipynb #67ba2e69
 class Recording:
     "Fires `after_batch` in training, and weighs the losses that are shown."
 
@@ -46,7 +46,7 @@ class Recording:
                     stack.enter_context(overridden(metric, accumulate=partial(self._accumulate_loss, metric)))
             yield
 
-    def _accumulate_loss(self, metric: Any, learn: Any) -> None:
+    def _accumulate_loss(self, metric: Any, learn: Learner) -> None:
         loss, (target_weight, samples) = learn.loss.mean(), self._weight
         weight = target_weight if self.objective.per_token else samples * (target_weight != 0)
         weight = torch.as_tensor(weight, device=loss.device).to(torch.promote_types(loss.dtype, torch.float32))

@@ -12,19 +12,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
+from fastai.learner import Learner
 
 from ..distributed.ddp import find_wrapper, refuse_sharding, unsupported
 from ..distributed.replicas import Replicas
 from ..model.blocks import is_a
 from ..plain.attributes import swapped
 
-# %% ../../nbs/fit/01_shards.ipynb #02a69ce7
-def distributed_trainer(learn: Any) -> Any:
+# %% ../../nbs/fit/01_shards.ipynb #93ec26e8
+def distributed_trainer(learn: Learner) -> Any:
     "The callback that `distrib_ctx` adds, or None."
     return next((callback for callback in learn.cbs if is_a(callback, "DistributedTrainer")), None)
 
-# %% ../../nbs/fit/01_shards.ipynb #aee90720
-def find_replicas(learn: Any) -> Replicas:
+# %% ../../nbs/fit/01_shards.ipynb #9abc4d90
+def find_replicas(learn: Learner) -> Replicas:
     "The processes that a fit of `learn` will share its windows with, before its model need be wrapped."
     refuse_sharding(learn.model)
     if wrapper := find_wrapper(learn.model):
@@ -35,9 +36,9 @@ def find_replicas(learn: Any) -> Replicas:
         raise unsupported({"DEEPSPEED": "DeepSpeed"}.get(kind, kind))
     return Replicas(None if kind == "NO" else dist.group.WORLD)
 
-# %% ../../nbs/fit/01_shards.ipynb #c61caa15
+# %% ../../nbs/fit/01_shards.ipynb #0eeb808a
 @contextmanager
-def around_trainer(learn: Any, allow_sync_batchnorm: bool) -> Iterator[None]:
+def around_trainer(learn: Learner, allow_sync_batchnorm: bool) -> Iterator[None]:
     "Wrap a whole fit. The trainer unwraps the model and the loaders only if the fit ends well."
     if (trainer := distributed_trainer(learn)) is None:
         yield

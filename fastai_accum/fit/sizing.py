@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..batch.nests import tensors_in
@@ -27,8 +28,8 @@ def optimizer_tensors(opt: Any) -> list[Tensor]:
     "The state of a fastai optimizer, or of the torch one that it wraps."
     return tensors_in(opt.state_dict())
 
-# %% ../../nbs/fit/04_sizing.ipynb #1c29f4f0
-def optimizer_share(learn: Any) -> float:
+# %% ../../nbs/fit/04_sizing.ipynb #dd5e7868
+def optimizer_share(learn: Learner) -> float:
     "Bytes of optimizer state for each byte of trained parameters, found by a step on a stand-in."
     if not callable(learn.opt_func):  # built already, so it cannot be tried: assume Adam
         return 2.0
@@ -37,20 +38,20 @@ def optimizer_share(learn: Any) -> float:
     trial.step()
     return bytes_in(optimizer_tensors(trial)) / sample.nbytes
 
-# %% ../../nbs/fit/04_sizing.ipynb #d6e15a16
-def optimizer_bytes(learn: Any, device: torch.device) -> int:
+# %% ../../nbs/fit/04_sizing.ipynb #877ff7e0
+def optimizer_bytes(learn: Learner, device: torch.device) -> int:
     "What the optimizer holds on `device`, or will hold after its next step."
     trained = [parameter for parameter in optimized(learn.opt) if parameter.requires_grad]
     return max(bytes_in(optimizer_tensors(learn.opt), device), round(optimizer_share(learn) * bytes_in(trained)))
 
-# %% ../../nbs/fit/04_sizing.ipynb #fc54c9e2
-def bucket_bytes(learn: Any) -> int:
+# %% ../../nbs/fit/04_sizing.ipynb #39bdfbc0
+def bucket_bytes(learn: Learner) -> int:
     "The copy of the gradients that `DistributedDataParallel` holds, or will hold."
     is_distributed = find_wrapper(learn.model) is not None or distributed_trainer(learn) is not None
     return is_distributed * bytes_in(parameter for parameter in learn.model.parameters() if parameter.requires_grad)
 
-# %% ../../nbs/fit/04_sizing.ipynb #7ff25020
-def resident_bytes(learn: Any, device: torch.device) -> int:
+# %% ../../nbs/fit/04_sizing.ipynb #bc95a27a
+def resident_bytes(learn: Learner, device: torch.device) -> int:
     "Weights, buffers, optimizer state, and the gradients that exist now."
     parameters = list(learn.model.parameters())
     held = [*parameters, *learn.model.buffers(), *(parameter.grad for parameter in parameters)]

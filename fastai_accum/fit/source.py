@@ -26,7 +26,7 @@ from ..window.one_pass import Feed, OnePass
 from ..window.runner import SHOWN, Runner
 from ..window.window import Window
 
-# %% ../../nbs/fit/02_source.ipynb #ac1ef921
+# %% ../../nbs/fit/02_source.ipynb #53a8db9c
 def _chunks(batch: Batch, size: int) -> list[Batch]:
     shapes = [tuple(tensors_in(part)[0].shape) for part in (batch.xb, batch.yb)]
     if len(shapes[0]) < 2 or shapes[0][:2] != shapes[1][:2]:

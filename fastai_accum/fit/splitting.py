@@ -75,7 +75,7 @@ def _predictions_are_read(runner: Runner) -> bool:
         return by_metrics and any(isinstance(each, Recorder) and vars(each)["train_metrics"] for each, *_ in readers)
     return by_metrics or not all(each.keeps_time or isinstance(each.callback, ProgressCallback) for each in readers)
 
-# %% ../../nbs/fit/07_splitting.ipynb #d449ca60
+# %% ../../nbs/fit/07_splitting.ipynb #4a24e461
 class _Collected:
     "The predictions and the targets of `batches`, as the callbacks left them."
 
@@ -117,7 +117,7 @@ class _Collected:
             if ybs[0] is not self.batches[0].yb and self.batches[0].kept is None:
                 self.runner.show(yb=self._joined(ybs))
 
-# %% ../../nbs/fit/07_splitting.ipynb #0724ebf5
+# %% ../../nbs/fit/07_splitting.ipynb #f1f90883
 class Splitting(Source):
     "Makes each of the loader's batches a window of micro-batches."
 
@@ -203,7 +203,7 @@ class Splitting(Source):
     def _agree_on_route(self) -> bool:
         "True for the general one."
         findings = self.runner.findings
-        if self.replicas.count > 1 and self.runner.has_users_code:
+        if self.replicas.count > 1:
             reasons = zip(*self.replicas.exchange((findings.general, findings.obstacle)), strict=True)
             findings.general, findings.obstacle = (next(filter(None, each), None) for each in reasons)
         findings.general = None if findings.obstacle else findings.general

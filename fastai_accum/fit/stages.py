@@ -9,9 +9,10 @@ __all__ = ['StageRunner', 'WindowCallback']
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..distributed.replicas import Replicas
@@ -24,11 +25,11 @@ from ..plain.devices import autocast_dtype, device_of, leave_autocast
 from ..plain.problems import Warnings
 from ..window.fastai_names import WITH_EVENTS, stock
 
-# %% ../../nbs/fit/14_stages.ipynb #98f0cf01
+# %% ../../nbs/fit/14_stages.ipynb #31ff7278
 class StageRunner:
     "Stands in for one learner's `_with_events`."
 
-    def __init__(self, learn: Any) -> None:
+    def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.warnings = Warnings()
         self.loop: Loop | None = None
@@ -72,9 +73,9 @@ class StageRunner:
             loop.prepare_fit()
         return loop
 
-# %% ../../nbs/fit/14_stages.ipynb #91947b8c
+# %% ../../nbs/fit/14_stages.ipynb #85f58494
 @contextmanager
-def _tidy_after_error(learn: Any, stage: str) -> Iterator[None]:
+def _tidy_after_error(learn: Learner, stage: str) -> Iterator[None]:
     "fastai, MixUp and MixedPrecision undo these only in events."
     loss_func, device = learn.loss_func, device_of(learn.model)
     was_autocasting = autocast_dtype(device) is not None
@@ -88,7 +89,7 @@ def _tidy_after_error(learn: Any, stage: str) -> Iterator[None]:
             leave_autocast(device)
         raise
 
-# %% ../../nbs/fit/14_stages.ipynb #d1d76e29
+# %% ../../nbs/fit/14_stages.ipynb #c61145ad
 class WindowCallback(Callback):
     "A callback that works through its share of the plan, so that its place among the others does not matter."
 
@@ -96,11 +97,11 @@ class WindowCallback(Callback):
     _conflicts: tuple[str, ...] = ()  # the names of fastai's callbacks that it is refused with
 
     @property
-    def learn(self) -> Any:
-        return vars(self).get("learn")
+    def learn(self) -> Learner:
+        return cast(Learner, vars(self).get("learn"))
 
     @learn.setter
-    def learn(self, learn: Any) -> None:
+    def learn(self, learn: Learner) -> None:
         old, vars(self)["learn"] = self.learn, learn
         if old is not None and not any(isinstance(other, WindowCallback) and other.learn is old for other in old.cbs):
             vars(old).pop(WITH_EVENTS, None)

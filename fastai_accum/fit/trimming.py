@@ -26,7 +26,7 @@ from ..window.runner import Runner
 from ..window.trials import complete_reading
 from ..window.verdict import Redo
 
-# %% ../../nbs/fit/05_trimming.ipynb #49cf057f
+# %% ../../nbs/fit/05_trimming.ipynb #1f86f2c2
 class LargeBatch:
     "A loader's batch that is to be split."
 

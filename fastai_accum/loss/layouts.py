@@ -14,6 +14,7 @@ import torch
 
 from .denominators import CLASS_LOSSES, ELEMENT_LOSSES, ROW_LOSSES
 from .origins import ESCAPED, FROM_BATCH, Origin
+from ..plain.problems import names
 
 # %% ../../nbs/loss/06_layouts.ipynb #daaf82cb
 class Unproved(Exception):
@@ -22,20 +23,20 @@ class Unproved(Exception):
     def __init__(self, reason: str, is_coupled: bool = False) -> None:
         self.reason, self.is_coupled = reason, is_coupled
 
-# %% ../../nbs/loss/06_layouts.ipynb #523d03a0
+# %% ../../nbs/loss/06_layouts.ipynb #5adbaece
 class Layout(NamedTuple):
     "Where the samples lie in a tensor."
 
     dim: int  # counted from the end, as broadcasting does
     blocks: int | None = 1  # as in `Axis`; None if any order will do
-    chosen_by: int = 0  # the signature of the mask that picked these rows, or `_POSITIONS`
+    chosen_by: int = 0  # a hash of the mask that picked these rows, or `_POSITIONS`
 
 # %% ../../nbs/loss/06_layouts.ipynb #a698483f
 _POSITIONS = -1  # of `arange(len(batch))`, which is no property of a sample
 
-# %% ../../nbs/loss/06_layouts.ipynb #28f555ae
-_RANDOM = set("rand randn rand_like randn_like randint randint_like normal uniform bernoulli dropout".split())
-_ROW_WISE = _RANDOM | set(
+# %% ../../nbs/loss/06_layouts.ipynb #cb1f8c12
+_RANDOM = names("rand randn rand_like randn_like randint randint_like normal uniform bernoulli dropout")
+_ROW_WISE = _RANDOM | names(
     """add sub rsub mul div truediv true_divide floordiv floor_divide mod remainder neg abs pow square sqrt rsqrt exp
     expm1 log log1p log2 log10 sin cos acos tanh sigmoid logsigmoid log_sigmoid softplus relu leaky_relu elu gelu silu
     erf lgamma reciprocal sign round floor ceil clamp clamp_min clamp_max clip maximum minimum lerp addcmul xlogy
@@ -44,14 +45,14 @@ _ROW_WISE = _RANDOM | set(
     new_zeros new_ones new_empty new_full broadcast_tensors broadcast_to expand expand_as one_hot pad
     T mT t transpose permute movedim swapaxes squeeze unsqueeze sum mean prod max min amax amin argmax argmin any all
     std var norm linalg_norm linalg_vector_norm logsumexp count_nonzero topk chunk split unbind stack
-    cosine_similarity pairwise_distance matmul mm bmm""".split()
+    cosine_similarity pairwise_distance matmul mm bmm"""
 )
-_DIM_AT = dict.fromkeys("softmax log_softmax cumsum gather scatter flip cat concat".split(), 1) | {"normalize": 2}
-_RESHAPES = set("view reshape flatten unflatten view_as reshape_as".split())
-_LAYERS = set(
+_DIM_AT = dict.fromkeys(names("softmax log_softmax cumsum gather scatter flip cat concat"), 1) | {"normalize": 2}
+_RESHAPES = names("view reshape flatten unflatten view_as reshape_as")
+_LAYERS = names(
     """block linear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm
     layer_norm group_norm instance_norm interpolate max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
-    adaptive_avg_pool2d adaptive_max_pool2d dropout2d""".split()
+    adaptive_avg_pool2d adaptive_max_pool2d dropout2d"""
 )
 _ROW_WISE |= {function.__name__ for function in ELEMENT_LOSSES}
 _SAMPLES_FIRST = {function.__name__ for function in CLASS_LOSSES | ROW_LOSSES} - {"ctc_loss"}
@@ -82,7 +83,7 @@ def _aligned(call: Origin, layouts: Sequence[Layout]) -> Layout:
         raise Unproved(f"`{call.name}` may pair one sample with another")
     return Layout(layouts[0].dim, *(ordered.pop() if ordered else (None, 0)))
 
-# %% ../../nbs/loss/06_layouts.ipynb #67ee26a7
+# %% ../../nbs/loss/06_layouts.ipynb #176319c0
 def _indexed(call: Origin, layout_of: dict[Origin, Layout]) -> Layout:
     "For `tensor[index]`."
     tensor, index = call.args[0], call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
@@ -106,7 +107,7 @@ def _indexed(call: Origin, layout_of: dict[Origin, Layout]) -> Layout:
         if layout_of[index[0]].chosen_by == _POSITIONS and all(len(each.shape) == 1 for each in by_rows):
             return first  # x[arange(n), y]
         if index[0].dtype == torch.bool and len(by_rows) == 1 and starts_with_rows:
-            return Layout(0, 1, index[0].signature)
+            return Layout(0, 1, hash((index[0].signature, index[0].outside)))
     raise Unproved("indexing takes samples by their place in the batch")
 
 # %% ../../nbs/loss/06_layouts.ipynb #3dbb7845
@@ -165,9 +166,9 @@ def _in_order(small: Sequence[Origin], large: Sequence[Origin]) -> Iterator[tupl
             done.add(b)
             pending += [(a, b, True), *((*pair, False) for pair in zip(a.inputs, b.inputs, strict=True))]
 
-# %% ../../nbs/loss/06_layouts.ipynb #9ff42208
-def follow_samples(small: Sequence[Origin], large: Sequence[Origin], copies: int) -> None:
-    "Raise `Unproved` unless the scalars are made of sums over samples. `large` had `copies` of the samples of `small`."
+# %% ../../nbs/loss/06_layouts.ipynb #a0267869
+def follow_samples(small: Sequence[Origin], large: Sequence[Origin], copies: int) -> bool:
+    "Raise `Unproved` unless the scalars are made of sums over samples. True if a mask picks among those anywhere."
     layout_of: dict[Origin, Layout] = {}
     for twin, call in _in_order(small, large):
         name, dim = _plain_name(call.name), _grown_dim(twin, call, copies)
@@ -187,3 +188,4 @@ def follow_samples(small: Sequence[Origin], large: Sequence[Origin], copies: int
             raise Unproved(f"`{call.name}` gives a value of the whole batch that is not a sum or a mean")
         elif name in _RANDOM or name in ("randperm", "multinomial"):
             raise Unproved(f"`{name}` draws numbers that all the samples share", is_coupled=True)
+    return any(layout.chosen_by not in (0, _POSITIONS) for layout in layout_of.values())

@@ -27,7 +27,7 @@ ESCAPED = 8  # that code had turned samples into Python's numbers, where no trac
 UNRETURNED = 16  # it uses something that the model computed but did not return
 RESCALED = 32  # `rescale=` gave its denominator
 
-# %% ../../nbs/loss/02_origins.ipynb #dce8cf39
+# %% ../../nbs/loss/02_origins.ipynb #183af203
 @dataclass(eq=False, slots=True)
 class Origin:
     "How a tensor came to be."
@@ -35,7 +35,7 @@ class Origin:
     name: str  # of the call
     signature: int
     flags: int = 0
-    outside: int = 0  # a hash of which tensors came from neither the batch nor a call, and of their versions
+    outside: int = 0  # a hash of which tensors it started from: of the batch by their places, others by identity
     terms: list[Term] | None = None  # of a scalar that is known to be linear in them
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
@@ -49,10 +49,10 @@ class Origin:
 def _number_for(text: str) -> int:
     return zlib.crc32(text.encode())  # `hash` would differ from one process to the next
 
-# %% ../../nbs/loss/02_origins.ipynb #f4580c6d
-def leaf(name: str, tensor: Tensor, flags: int, number: int = 0) -> Origin:
+# %% ../../nbs/loss/02_origins.ipynb #74ed560e
+def leaf(name: str, tensor: Tensor, flags: int) -> Origin:
     "The origin of a tensor whose making is not followed."
-    return Origin(name, hash((_number_for(name), number)), flags, shape=tensor.shape, dtype=tensor.dtype)
+    return Origin(name, _number_for(name), flags, shape=tensor.shape, dtype=tensor.dtype)
 
 # %% ../../nbs/loss/02_origins.ipynb #b2321ab5
 def _view(tensor: Tensor) -> tuple[Any, ...]:

@@ -109,9 +109,13 @@ def _grows(small: Tensor, large: Tensor, copies: int) -> bool:
     a, b = (float(value.detach()) for value in (small, large))
     return a != 0 and copies**0.75 < b / a < copies**1.25
 
-# %% ../../nbs/loss/07_proof.ipynb #1f365b36
-def _weighing(real: Term, small: Term, large: Term, copies: int) -> Weighing | None:
+# %% ../../nbs/loss/07_proof.ipynb #948c6e14
+def _weighing(real: Term, small: Term, large: Term, copies: int, has_mask: bool) -> Weighing | None:
     "None if the term's numbers change with the samples in a way that no denominator explains."
+    if real.kind != small.kind:  # only the trials have seen into it, so its own denominator is not known
+        found = _weighing(small, small, large, copies, has_mask)
+        is_by_samples = found in ("mean", "count", "samples") and not has_mask
+        return "samples" if is_by_samples else found if found in ("sum", "fixed") else None
     divisor, factor = _degree(small.divisor, large.divisor, copies), _degree(small.factor, large.factor, copies)
     if small.kind == "opaque" or not are_same(small.guard, large.guard):
         return None
@@ -128,14 +132,14 @@ def _weighing(real: Term, small: Term, large: Term, copies: int) -> Weighing | N
 def _guess(small: list[Term], large: list[Term], copies: int) -> Weighing:
     return "sum" if _grows(_worth(small), _worth(large), copies) else "samples"
 
-# %% ../../nbs/loss/07_proof.ipynb #3e75ad1c
+# %% ../../nbs/loss/07_proof.ipynb #e5ac030a
 def compare(real: Traced, small: Traced, large: Traced, copies: int) -> Proof:
     "The proof for `real`, from trials on some samples and on `copies` of them."
-    gap = None
+    gap, has_mask = None, True
     try:
         if small.signature != large.signature or (real.signature != small.signature and not real.trace.is_partial):
             raise Unproved("its calls change with the number of samples, or from one run to the next")
-        follow_samples(small.origins, large.origins, copies)
+        has_mask = follow_samples(small.origins, large.origins, copies)
         if small.outside != large.outside:
             raise Unproved("it uses a tensor that changes from one call to the next")
     except Unproved as unproved:
@@ -147,7 +151,7 @@ def compare(real: Traced, small: Traced, large: Traced, copies: int) -> Proof:
             gap = gap or Unproved("its terms change with the number of samples")
             weighings.append(_guess(a, b, copies))
             continue
-        found = [_weighing(*terms, copies) for terms in zip(own, a, b, strict=True)]
+        found = [_weighing(*terms, copies, has_mask) for terms in zip(own, a, b, strict=True)]
         if None in found:
             gap = gap or Unproved("a term is scaled by a number that is neither a constant nor a count")
         for index, (x, y) in enumerate(zip(a, b, strict=True)):
@@ -204,7 +208,7 @@ class Proofs:
         self._signatures.add(real.signature)
         return proof
 
-# %% ../../nbs/loss/07_proof.ipynb #b8b81c1c
+# %% ../../nbs/loss/07_proof.ipynb #835cebc4
 class Agreement:
     "Weighs the micro-batches of one window, and keeps the first `gap` in their proofs or between them."
 
@@ -212,6 +216,10 @@ class Agreement:
         self.gap: Unproved | None = None
         self.summary: tuple[Any, list[float]] | None = None  # the same on every process
         self._outside: tuple[list[int], list[Tensor]] | None = None
+
+    @property
+    def reason(self) -> str | None:
+        return None if self.gap is None else self.gap.reason
 
     def weigh(self, traced: Traced, proof: Proof, samples: int) -> list[list[Term]]:
         terms, constants = proof.weigh(traced, samples)

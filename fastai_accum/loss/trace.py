@@ -19,26 +19,23 @@ from ..batch.nests import tensors_in
 from .denominators import TORCH_LOSSES
 from .origins import BY_USER, ESCAPED, FROM_BATCH, UNRETURNED, Origin, Origins, leaf
 from .reductions import Reductions
-from .scalars import OPERATIONS, Operand, combine, floored, is_floored, scaled
+from .scalars import OPERATIONS, Operand, combine, floored, is_floored, merged, scaled
 from .terms import NO_GUARD, Term, total
+from ..plain.problems import names
 from ..plain.upstream import DisableTorchFunction, FunctionMode, graph_number, next_graph_number
 
-# %% ../../nbs/loss/05_trace.ipynb #2f85191e
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-# %% ../../nbs/loss/05_trace.ipynb #b0a01421
-_METADATA = _names("size dim __len__ numel stride is_contiguous is_floating_point element_size __hash__ __repr__")
-_ESCAPES = _names(
+# %% ../../nbs/loss/05_trace.ipynb #5c60b53d
+_METADATA = names("size dim __len__ numel stride is_contiguous is_floating_point element_size __hash__ __repr__")
+_ESCAPES = names(
     "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __contains__ is_nonzero equal allclose"
 )
-_UNCHANGED = _names("clone to float double half bfloat16 type type_as cpu cuda detach data contiguous requires_grad_")
-_SIZED = _names(
+_UNCHANGED = names("clone to float double half bfloat16 type type_as cpu cuda detach data contiguous requires_grad_")
+_SIZED = names(
     "view reshape expand unflatten zeros ones empty rand randn arange new_zeros new_ones new_empty broadcast_to"
 )
-_WRITES = _names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __iand__ __ior__")
+_WRITES = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __iand__ __ior__")
 # Whether samples meet inside the model is not the loss's business, so there the trace starts afresh after each layer.
-_LAYERS = _names(
+_LAYERS = names(
     "linear addmm embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru "
     "layer_norm batch_norm group_norm scaled_dot_product_attention multi_head_attention_forward"
 )
@@ -54,7 +51,7 @@ def untraced(inputs: Any = None) -> Iterator[None]:
     finally:
         _PAUSE.reset(token)
 
-# %% ../../nbs/loss/05_trace.ipynb #5ec332c5
+# %% ../../nbs/loss/05_trace.ipynb #82e37e87
 class LossTrace(FunctionMode):
     "While entered, notes the terms of every scalar."
 
@@ -62,7 +59,7 @@ class LossTrace(FunctionMode):
         super().__init__()
         self.follows_rows, self.origins = follows_rows, Origins(keeps_calls=is_trial)
         self.reductions = reductions or Reductions()
-        self.is_partial = not follows_rows  # compiled code shows its scalars only
+        self.is_partial = not follows_rows  # compiled and untraced code show less than a trial would
         self.went_backward = False
         self.bytes = 0  # that were made from the predictions
         self.dtypes: set[torch.dtype] = set()
@@ -82,8 +79,9 @@ class LossTrace(FunctionMode):
         with DisableTorchFunction():
             for number, (tensor, blocks) in enumerate(tensors, first_number):
                 if tensor.ndim:
-                    origin = leaf("rows", tensor, FROM_BATCH, number)
-                    origin.args = (blocks,)
+                    origin = leaf("rows", tensor, FROM_BATCH)
+                    # Not in the signature: a tensor that a batch holds twice is two tensors in a trial.
+                    origin.args, origin.outside = (blocks,), number + 1
                     self.origins.note(tensor, origin)
                     self.dtypes.add(tensor.dtype)
 
@@ -164,9 +162,8 @@ class LossTrace(FunctionMode):
                     term = self.reductions.reduced(OPERATIONS[name], args[0], result)
                 if isinstance(term, Term):
                     return self._start(term, origin)
-            elif terms and OPERATIONS.get(name) == "div" and result is not args[0]:
-                if all(each.kind == "ratio" and each.guard == NO_GUARD for each in terms):
-                    result = Tensor.clone(total([each.times(1) for each in terms]))  # it may have been 0/0
+            elif terms and OPERATIONS.get(name) == "div" and _are_bare_ratios(terms) and result is not args[0]:
+                result = Tensor.clone(total([each.times(1) for each in terms]))  # it may have been 0/0
             self._note(name, args[0] if name == "__setitem__" else result, origin, terms, "out" in kwargs)
         return result
 
@@ -191,6 +188,8 @@ class LossTrace(FunctionMode):
         left = self._operand(args[0])
         if operation in ("copy", "mean", "sum"):
             return left.terms
+        if operation == "merge":
+            return left.terms and merged(left.terms)
         if operation == "neg":
             return None if left.terms is None or is_floored(left.terms) else scaled(left.terms, -1)
         if operation == "clamp":
@@ -230,12 +229,17 @@ class LossTrace(FunctionMode):
         if self.follows_rows:
             with DisableTorchFunction():
                 if len(pause) == 1:
+                    self.is_partial |= pause[0] is None
                     name, inputs = "untraced code" if pause[0] is None else "block", tensors_in(pause[0])
                     origin = self.origins.of_call(name, inputs, {}, self.origin, self._flags | FROM_BATCH)
                     pause.append(Origin("layer", 0, FROM_BATCH) if self._is_in_model else origin)
                 for tensor in tensors_in(result):
                     self.origins.note_storage(tensor, pause[1])
         return result
+
+# %% ../../nbs/loss/05_trace.ipynb #b0f2e25b
+def _are_bare_ratios(terms: list[Term]) -> bool:
+    return all(term.kind == "ratio" and term.guard == NO_GUARD for term in terms)
 
 # %% ../../nbs/loss/05_trace.ipynb #50db58fa
 def _detached(term: Term) -> Term:

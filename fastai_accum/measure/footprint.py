@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback, CancelFitException
+from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ..fit.parameters import move_state, state_of
@@ -23,9 +24,9 @@ from ..plain.budget import bytes_in
 from ..plain.meter import Usage, measure_memory
 from ..window.fastai_names import BACKWARD, DO_FIT, STEP, optimized, stock
 
-# %% ../../nbs/measure/01_footprint.ipynb #c96f0393
+# %% ../../nbs/measure/01_footprint.ipynb #ac9719bd
 @contextmanager
-def _with_own_optimizer(learn: Any, twin: Any) -> Iterator[None]:
+def _with_own_optimizer(learn: Learner, twin: Any) -> Iterator[None]:
     "Give `twin` a fresh optimizer, with the user's state out of its way, and undo its steps afterwards."
     users = optimized(learn.opt) if learn.opt else []
     weights = [(parameter, parameter.detach().to("cpu", copy=True)) for parameter in optimized(twin.opt)]
@@ -44,11 +45,11 @@ def _with_own_optimizer(learn: Any, twin: Any) -> Iterator[None]:
             if parameter.device.type != "cpu":
                 move_state(learn.opt, parameter, parameter.device)
 
-# %% ../../nbs/measure/01_footprint.ipynb #e6a70baa
+# %% ../../nbs/measure/01_footprint.ipynb #8a483a2a
 class Footprint:
     "The memory of `updates` updates that `learn` would make with `callbacks`, on `dl` or on its own loader."
 
-    def __init__(self, learn: Any, callbacks: Sequence[Callback], dl: Any = None, updates: int = 2) -> None:
+    def __init__(self, learn: Learner, callbacks: Sequence[Callback], dl: Any = None, updates: int = 2) -> None:
         self.activations: Counter[nn.Module] = Counter()  # by the module that made them, when they were largest
         self.gradients: dict[Tensor, int] = {}
         self.optimizer: dict[Tensor, int] = {}

@@ -16,6 +16,7 @@ import torch
 from fastai.callback.core import Callback, CancelFitException, TrainEvalCallback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.data.load import DataLoader
+from fastai.learner import Learner
 from fastai.optimizer import Optimizer
 from fastcore.basics import noop
 from fastcore.foundation import L
@@ -48,8 +49,8 @@ _GRADIENT_EVENTS = (
 # The last of them would round the weights to half precision for good.
 _LEFT_OUT = (*TIMEKEEPERS, "ProgressCallback", "DistributedTrainer", "NonNativeMixedPrecision")
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #bbe0106a
-def gradient_callbacks(learn: Any) -> list[Callback]:
+# %% ../../nbs/measure/00_rehearsal.ipynb #4df1c436
+def gradient_callbacks(learn: Learner) -> list[Callback]:
     "The learner's callbacks, less those that keep time, log, save or distribute."
 
     def matters(callback: Callback) -> bool:
@@ -72,9 +73,9 @@ def _copy_callback(callback: Callback) -> Callback:
         twin.kwargs["init_scale"] = 256.0  # the default is meant to overflow at first
     return twin
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #6a80de7b
+# %% ../../nbs/measure/00_rehearsal.ipynb #8d2aee8f
 @contextmanager
-def _borrowed(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[list[Tensor]]:
+def _borrowed(learn: Learner, callbacks: Iterable[Callback], dl: Any) -> Iterator[list[Tensor]]:
     "The learner's parameters without their gradients. Everything but the weights is put back afterwards."
     modules = [learn.model, *loss_modules(learn.loss_func)]
     parameters = list(
@@ -92,9 +93,8 @@ def _borrowed(learn: Any, callbacks: Iterable[Callback], dl: Any) -> Iterator[li
     try:
         with leaving_no_trace(
             device,
-            *modules,
-            learn.loss_func,
-            *callbacks,
+            learn.model,
+            code=[learn.loss_func, *callbacks],
             shallow=[learn],
             spared=[g for g in gradients if g is not None],
         ):
@@ -120,9 +120,9 @@ class _Loaders:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dls, name)
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #f84585e1
+# %% ../../nbs/measure/00_rehearsal.ipynb #9b462781
 @contextmanager
-def understudy(learn: Any, callbacks: Sequence[Callback], dl: Any) -> Iterator[Any]:
+def understudy(learn: Learner, callbacks: Sequence[Callback], dl: Any) -> Iterator[Any]:
     "A learner that trains `learn`'s model on `dl`, with an optimizer that does nothing and no validation."
     refuse_sharding(learn.model)
     with (
@@ -145,19 +145,19 @@ def understudy(learn: Any, callbacks: Sequence[Callback], dl: Any) -> Iterator[A
         finally:
             vars(twin).clear()  # it is in reference cycles, and would hold its tensors until the next collection
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #5652309c
-def first_batch(learn: Any) -> Any:
+# %% ../../nbs/measure/00_rehearsal.ipynb #b917109e
+def first_batch(learn: Learner) -> Any:
     "A training batch, taken without moving the loader's shuffle or the random state."
     with understudy(learn, [], learn.dls.train) as twin:
         for batch in twin.dls.train:
             return batch
     raise ValueError("The training loader yields no batch. With drop_last, the batch size must not exceed the dataset.")
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #f820ae62
+# %% ../../nbs/measure/00_rehearsal.ipynb #8f85bbe3
 class Rehearsal:
     "The first update that `learn` would make on `dl` with `callbacks`, up to the optimizer's step."
 
-    def __init__(self, learn: Any, callbacks: Sequence[Callback], dl: Any) -> None:
+    def __init__(self, learn: Learner, callbacks: Sequence[Callback], dl: Any) -> None:
         self.batches: list[Any] = []
         self.gradient: list[Tensor] | None = None  # on the CPU; None if no update was due in a whole epoch
         self.loss_dtype = torch.float64

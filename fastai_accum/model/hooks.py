@@ -23,20 +23,20 @@ def _is_ours(hook: Any) -> bool:
     function = hook.func if isinstance(hook, partial) else hook
     return str(getattr(function, "__module__", "")).startswith("fastai_accum.")
 
-# %% ../../nbs/model/06_hooks.ipynb #eb516178
+# %% ../../nbs/model/06_hooks.ipynb #bc551592
 def _is_linear(hook: Callable[[Tensor], Tensor | None], parameter: Tensor) -> bool:
     def hooked(gradient: Tensor) -> Tensor:
         result = hook(gradient := gradient.clone())
         return gradient if result is None else result
 
-    with leaving_no_trace(parameter.device, hook), torch.no_grad():
+    with leaving_no_trace(parameter.device, code=[hook]), torch.no_grad():
         gradient, sizes = torch.randn_like(parameter), [1e-3, 1e3] if parameter.element_size() < 4 else [1e-8, 1e8]
         unit = hooked(gradient)
         return all(agree(hooked(gradient * size) / size, unit) for size in [-1.0, *sizes])
 
-# %% ../../nbs/model/06_hooks.ipynb #50b44ac6
+# %% ../../nbs/model/06_hooks.ipynb #8092fdf4
 def first_nonlinear_hook(model: nn.Module, parameters: Iterable[Tensor], tried: set[int]) -> str | None:
-    "The name of a parameter with a hook that must see the whole gradient. It skips the hooks in `tried`, and adds to it."
+    "The name of a parameter with a hook that must see the whole gradient. Each hook is `tried` once."
     for parameter in parameters:
         on_arrival, afterwards = gradient_hooks(parameter)
         for key, hook in [*on_arrival.items(), *afterwards.items()] if on_arrival or afterwards else ():

@@ -66,7 +66,7 @@ def find_axes(output: Any, samples: int, run: Callable[[list[int]], Any]) -> Any
             axes = map_leaves(_with_blocks, axes, run([0]), run([0, min(1, samples - 1)]))
     return axes
 
-# %% ../../nbs/model/04_outputs.ipynb #1cd73d2e
+# %% ../../nbs/model/04_outputs.ipynb #b8525d80
 class Outputs:
     "The axes of modules' outputs, found once for each form that an output takes."
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..batch.nests import map_tensors, tensors_in
 from ..loss.trace import untraced
+from ..plain.determinism import IN_TRIAL
 from ..plain.snapshot import Snapshot, leaving_no_trace
 from ..plain.upstream import version
 
@@ -22,7 +23,7 @@ from ..plain.upstream import version
 def _saved_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-# %% ../../nbs/model/01_recompute.ipynb #24152bd1
+# %% ../../nbs/model/01_recompute.ipynb #ab753606
 class Recomputed:
     "Calls a function without keeping its activations. One instance serves all calls from one place."
 
@@ -31,7 +32,7 @@ class Recomputed:
         self._changes_inputs = True  # until a first call shows otherwise
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or IN_TRIAL.get():
             return function(*args, **kwargs)
         tensors, copies_inputs = tensors_in((args, kwargs)), self._changes_inputs
         device = tensors[0].device if tensors else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")

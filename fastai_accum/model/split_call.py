@@ -82,7 +82,7 @@ class Output(NamedTuple):
 
         return with_tensors(self.nest, [value(*pair) for pair in tensor_axes(self.axes, self.nest)])
 
-# %% ../../nbs/model/07_split_call.ipynb #c7a5ea24
+# %% ../../nbs/model/07_split_call.ipynb #17194d67
 def join_outputs(outputs: Sequence[Output], batches: Sequence[Batch] = ()) -> Output:
     "`batches` are those that gave the `outputs`, if they may have been sorted."
     first = outputs[0]
@@ -122,6 +122,9 @@ class _Recomputing(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, None, *ctx.call.backward(ctx.saved_tensors, gradients)
 
+# %% ../../nbs/model/07_split_call.ipynb #3ce261d0
+_attach: Callable[..., tuple[Tensor, ...]] = _Recomputing.apply
+
 # %% ../../nbs/model/07_split_call.ipynb #fd6c6a86
 @dataclass
 class Splitter:
@@ -160,7 +163,7 @@ class Splitter:
             if scope is not None:
                 self.batchnorm.leave()
 
-# %% ../../nbs/model/07_split_call.ipynb #d5f7426b
+# %% ../../nbs/model/07_split_call.ipynb #c6b2803f
 class SplitCall:
     "`call` on each of the `batches`' inputs, where it runs `module`."
 
@@ -240,7 +243,7 @@ class SplitCall:
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         if any(needs):
             sources = [*(tensor for batch in self.batches for tensor in self._inputs(batch)), *self.parameters]
-            attached = iter(_Recomputing.apply(self, list(compress(results, needs)), *sources))
+            attached = iter(_attach(self, list(compress(results, needs)), *sources))
             results = [next(attached) if need else result for result, need in zip(results, needs, strict=True)]
         remaining = iter(results)
         self.gap = agreement.gap
@@ -305,7 +308,7 @@ class _HasScalars(Exception):
 def _results(output: Any, terms: list[list[Term]]) -> list[Tensor]:
     return [*tensors_in(output), *(term.times(1) for each in terms for term in each)]
 
-# %% ../../nbs/model/07_split_call.ipynb #514c33b8
+# %% ../../nbs/model/07_split_call.ipynb #02be84ab
 def _rebuilt(output: Output, results: Iterator[Tensor]) -> Output:
     "`output` with its next `results` in their places."
     nest = with_tensors(output.nest, results)

@@ -22,7 +22,7 @@ from .state import HiddenState, recurrent_cores
 from ..plain.attributes import overridden
 from ..plain.upstream import CALL_OVERRIDE, own_call
 
-# %% ../../nbs/model/08_splitting.ipynb #92c738db
+# %% ../../nbs/model/08_splitting.ipynb #6ac5c893
 def run_split(
     splitter: Splitter, module: nn.Module, call: Callable[[Any], Any], batches: list[Batch], hidden: HiddenState
 ) -> Output:

@@ -50,10 +50,10 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     "A module's attributes, less its parameters, children and hooks."
     return {name: value for name, value in vars(module).items() if name not in MODULE_MACHINERY}
 
-# %% ../../nbs/plain/06_attributes.ipynb #66fb3d29
+# %% ../../nbs/plain/06_attributes.ipynb #d0b61b4c
 def set_attributes(attributes: Attributes) -> None:
     for owner, values in attributes:
-        vars(owner).update(values)
+        owner.__dict__.update(values)
 
 # %% ../../nbs/plain/06_attributes.ipynb #9922d03a
 class AttributeChanges:

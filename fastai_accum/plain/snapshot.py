@@ -98,14 +98,15 @@ class _Variable:
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         self.read, self.write, self.saved = read, write, read()
 
-# %% ../../nbs/plain/07_snapshot.ipynb #f516cb52
+# %% ../../nbs/plain/07_snapshot.ipynb #3963f874
 class Snapshot:
-    "The random state, and all the state that can be reached from `roots` but for parameters."
+    "The random state, and all the state of `models` and `code` but for parameters."
 
     def __init__(
         self,
         device: torch.device,
-        *roots: Any,
+        *models: nn.Module,
+        code: Sequence[Any] = (),  # losses, callbacks and hooks, whose closures, classes and globals are followed too
         shallow: Sequence[Any] = (),  # objects whose attributes are put back, but not looked into
         spared: Sequence[Tensor] = (),  # tensors to leave alone, under whatever name they are found
         skipped: Sequence[nn.Module] = (),  # modules to leave alone
@@ -119,10 +120,11 @@ class Snapshot:
             {*map(id, shallow), *(id(part) for each in skipped for part in each.modules())},
             spared,
         )
-        for root in roots:
+        for index, root in enumerate([*models, *code]):
+            ignored = _ATOMS if index >= len(models) else _ATOMS | {FunctionType, type}
             pending = [root, None if isinstance(root, nn.Module | FunctionType) else getattr(root, "__dict__", None)]
             while pending:
-                if type(value := pending.pop()) not in _ATOMS and id(value) not in self._seen:
+                if type(value := pending.pop()) not in ignored and id(value) not in self._seen:
                     self._seen.add(id(value))
                     pending += self._save(root, value)
 
@@ -226,11 +228,11 @@ def _rewrite(tensor: Tensor, old_version: int, saved: Tensor | None) -> None:
     elif saved is not None:
         tensor.data = saved.clone()
 
-# %% ../../nbs/plain/07_snapshot.ipynb #72627015
+# %% ../../nbs/plain/07_snapshot.ipynb #396911f6
 @contextmanager
-def leaving_no_trace(device: torch.device, *roots: Any, **options: Any) -> Iterator[Snapshot]:
+def leaving_no_trace(device: torch.device, *models: nn.Module, **options: Any) -> Iterator[Snapshot]:
     "Take a snapshot, and restore it on the way out."
-    snapshot = Snapshot(device, *roots, **options)
+    snapshot = Snapshot(device, *models, **options)
     try:
         yield snapshot
     finally:

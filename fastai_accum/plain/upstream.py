@@ -17,13 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-# %% ../../nbs/plain/01_upstream.ipynb #4b3208ca
-from torch.utils import _python_dispatch, _pytree  # noqa: I001
-
-# %% ../../nbs/plain/01_upstream.ipynb #5dc25d96
+# %% ../../nbs/plain/01_upstream.ipynb #9213fa09
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
-TorchDispatchMode: TypeAlias = _python_dispatch.TorchDispatchMode
-tree_leaves = _pytree.tree_leaves
+TorchDispatchMode: TypeAlias = torch.utils._python_dispatch.TorchDispatchMode
+tree_leaves = torch.utils._pytree.tree_leaves
 DisableTorchFunction = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 multiply_all, zero_all = torch._foreach_mul_, torch._foreach_zero_

@@ -110,7 +110,7 @@ class General(Window):
     def _with_other_processes(
         self, batch: Batch, output: Output | None
     ) -> tuple[Batch, Output | None, RandomState | None, int]:
-        "The batch and the output of all processes, the first one's random state unless this is it, and how many have samples."
+        "The batch and output of all, the first one's random state unless this is it, and how many have samples."
         runner, replicas = self.runner, self.runner.replicas
         if replicas.count == 1:
             return batch, output, None, 1
@@ -144,7 +144,7 @@ class General(Window):
 
         return map_leaves(take, axes_by_size([pred], [samples]), map_tensors(Tensor.detach, pred))
 
-    def correction(self, is_full: bool) -> float | None:
+    def correction(self) -> float | None:
         return 1 / self._processes if self._processes else None
 
 # %% ../../nbs/window/10_general.ipynb #4c50feb4

@@ -69,7 +69,7 @@ def _denominator(given: Any, loss: Tensor) -> float:
         raise ValueError("rescale returned 0, which stands for a batch without targets, but this batch has a loss.")
     return count
 
-# %% ../../nbs/window/02_objective.ipynb #3b3d9dcf
+# %% ../../nbs/window/02_objective.ipynb #c34952d7
 @dataclass(frozen=True)
 class Objective:
     "How the loss function of `learn` is to be rescaled."

@@ -139,14 +139,19 @@ class OnePass(Window):
         runner, replicas, weights = self.runner, self.runner.replicas, self._pass.weights
         checked = (self._evidence or self._begin(None)).conclude(replicas)
         can_replay = self._start is not None and self._kept is not None
-        own = weights.read_totals(), bool(self._pass.shown.target_weight), can_replay or not self._count
-        parts, has_targets, can_replay_all = zip(*replicas.exchange(own), strict=True)
+        own = (
+            weights.read_totals(),
+            bool(self._pass.shown.target_weight),
+            can_replay or not self._count,
+            self._pass.goes_backward,
+        )
+        parts, has_targets, can_replay_all, went_backward = zip(*replicas.exchange(own), strict=True)
         self._totals = totals = add_totals(parts) if any(has_targets) else {}
         if not totals:
             return
         self._is_uneven = len(totals) > 1 and any(replicas.exchange(not weights.correction(totals)[1]))
         if all(can_replay_all):
-            if any(replicas.exchange(not self._pass.goes_backward)) or self._is_uneven:
+            if not all(went_backward) or self._is_uneven:
                 self._replay(totals)
             while runner.batchnorm.wants_another_pass(runner.autocast or self.parameters[0].dtype):
                 self._replay(totals)
@@ -179,20 +184,19 @@ class OnePass(Window):
     def target_weight(self) -> Count:
         return self._pass.shown.target_weight
 
-    def correction(self, is_full: bool) -> float | None:
+    def correction(self) -> float | None:
         if self._totals is None:
             self.settle()
         if not self._totals:
             return None
-        findings = self.runner.findings
         correction, fits_every_term = self._pass.weights.correction(self._totals)
-        several = findings.forecast.several or len(self._totals) > 1
-        findings.forecast = (
-            Forecast(self._totals, several, self._is_uneven) if is_full else replace(findings.forecast, several=several)
-        )
         if not fits_every_term:
             self.runner.warnings.once(
                 "late term",
                 "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly.",
             )
         return correction
+
+    def forecast(self) -> Forecast | None:
+        totals, so_far = self._totals or {}, self.runner.findings.forecast
+        return Forecast(totals, so_far.several or len(totals) > 1, self._is_uneven)

@@ -122,10 +122,11 @@ class Runner:
         "Of all that the model, the loss and the callbacks around it can change."
         learn, callbacks = self.learn, [handler.callback for handler in self.events.around_loss()]
         gradients = [each.grad for each in learn.model.parameters() if each.grad is not None] if callbacks else []
-        roots = [learn.model] * with_model + [learn.loss_func, *callbacks]
-        return Snapshot(
-            self.device, *roots, shallow=[learn], spared=gradients, skipped=[learn.model] * (not with_model)
-        )
+        models, skipped = ([learn.model], []) if with_model else ([], [learn.model])
+        code = [learn.loss_func, *callbacks]
+        preparing = [each for each, keeps_time, _ in self.events.handlers("before_batch") if not keeps_time]
+        shallow = [learn, *(each for each in preparing if each not in callbacks)]
+        return Snapshot(self.device, *models, code=code, shallow=shallow, spared=gradients, skipped=skipped)
 
     @contextmanager
     def aside(self, keeps_samples_apart: bool = True) -> Iterator[Snapshot]:

@@ -94,4 +94,4 @@ def depends_on_a_count(runner: Runner, reading: Reading, start: Snapshot) -> boo
                 put(value + step)
             traced = _rerun(runner, reading, list(range(reading.batch.samples)))
             losses.append(total([term.times(1) for term in traced.terms[0]]))
-    return len(losses) == 2 and not agree(*losses)
+    return len(losses) == 2 and not agree(losses[0], losses[1])

@@ -180,13 +180,11 @@ class Evidence:
         "Reach the verdict. After a check, returns the whole batch's loss and reported scalars."
         findings, agreement = self.runner.findings, self.agreement
         findings.verdict = "The one-pass route, proved: the loss is made of sums over denominators."
-        if self.start is None:
-            return None
-        own = agreement.summary, agreement.gap and agreement.gap.reason, self._micro_batches, self._flags
+        own = agreement.summary, agreement.reason, self._micro_batches, self._flags
         summaries, reasons, counts, flags = zip(*replicas.exchange(own), strict=True)
         for summary in filter(None, summaries):
             agreement.compare(summary)
-        reason = next(filter(None, [*reasons, agreement.gap and agreement.gap.reason]), None)
+        reason = next(filter(None, [*reasons, agreement.reason]), None)
         if sum(counts) < 2 or not (reason or any(each & RESCALED for each in flags)):
             return None
         scalars, unchecked = self._check(replicas)
@@ -216,9 +214,9 @@ class Evidence:
                 for data, samples, pred, proofs in everyones
                 if kept
             ]
-        assert self.start is not None
         try:
             for _, group in groupby(sorted(kept, key=lambda each: each.batch.steps), lambda each: each.batch.steps):
+                assert self.start is not None
                 scalars = check_window(self.runner, self.start, list(group)) if scalars is not None else None
         except Exception as error:
             scalars, unchecked = None, f"the whole batch's loss could not be taken ({error})"

@@ -20,6 +20,7 @@ from ..loss.terms import Count, Term, WindowLoss
 from ..model.hooks import first_nonlinear_hook
 from ..plain.upstream import multiply_all, zero_all
 from .fastai_names import optimized
+from .findings import Forecast
 from .runner import Reading, Runner
 
 # %% ../../nbs/window/08_window.ipynb #de4c091f
@@ -70,8 +71,12 @@ class Window(ABC):
         "Run `batch` forward and backward. Returns how much target stood behind its loss."
 
     @abstractmethod
-    def correction(self, is_full: bool) -> float | None:
+    def correction(self) -> float | None:
         "What the sum of the processes' gradients must be multiplied by. None if there is nothing to learn from."
+
+    def forecast(self) -> Forecast | None:
+        "What it has learnt for the next window."
+        return None
 
     def begin_pass(self) -> None:
         runner = self.runner
@@ -96,8 +101,9 @@ class Window(ABC):
     def complete(self, is_full: bool, average: Callable[[list[Tensor]], None] | None) -> bool:
         "Make the summed gradient the large batch's. False if the window holds nothing to learn from."
         runner = self.runner
-        if (correction := self.correction(is_full)) is None or not runner.batchnorm.finish(correction):
+        if (correction := self.correction()) is None or not runner.batchnorm.finish(correction):
             return False
+        runner.findings.forecast = (self.forecast() if is_full else None) or runner.findings.forecast
         factor = correction * runner.replicas.count  # averaging will divide by the count
         if factor != 1 and (gradients := self._gradients()):
             multiply_all(gradients, factor)
