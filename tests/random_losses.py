@@ -4,7 +4,7 @@
 """
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -131,8 +131,8 @@ PLACES = ["loss", "loss", "after_loss", "before_backward", "model", "model's att
 # The term's weight after so many updates. None leaves the term out.
 STARTS = {
     "at once": lambda updates: 0.5,
-    "late": lambda updates: 0.5 if updates >= 4 else None,
-    "from zero": lambda updates: 0.5 * (updates >= 4),
+    "late": lambda updates: 0.5 if updates >= 1 else None,
+    "from zero": lambda updates: 0.5 * (updates >= 1),
     "annealed": lambda updates: 0.1 * updates,
 }
 
@@ -148,6 +148,11 @@ class Summand:
     @property
     def is_plain(self):
         return set(self.operations) <= PLAIN_OPERATIONS.keys() and self.reduction in PLAIN_REDUCTIONS
+
+    @property
+    def needs_a_large_batch(self):
+        is_by_size = "in large batches only" in self.operations or self.reduction == "by at least 8"
+        return is_by_size and self.place.startswith("model")
 
     def __call__(self, pred, y, updates):
         if (weight := STARTS[self.start](updates)) is None:
@@ -182,6 +187,8 @@ class RandomLoss:
             )
             for _ in range(rng.randint(1, 3))
         ]
+        # No trial gives the model more than a micro-batch, so what it does to larger batches only cannot be seen.
+        summands = [replace(each, place="loss") if each.needs_a_large_batch else each for each in summands]
         base = rng.choice(["mean", "class weights", "penalty"])
         return cls(tuple(summands), base, 9000 if rng.random() < 0.1 else 4, rng.choice([1, 2, 4, 4, 8]))
 

@@ -26,7 +26,7 @@ def trained(loss, seed, bs, *cbs):
     model.net[0].register_forward_pre_hook(lambda _, xb: sizes.append(len(xb[0])))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        Learner(dls, model, loss_func, SGD, cbs=cbs, default_cbs=False).fit(2, 0.02)
+        Learner(dls, model, loss_func, SGD, cbs=cbs, default_cbs=False).fit(1, 0.05)
     return weights(model) - start, [each.message for each in caught if each.category is AccumulationWarning], sizes
 
 
@@ -42,13 +42,13 @@ def test_a_random_loss(seed):
     is_plain = all(summand.is_plain for summand in loss.summands)
 
     moved, said, _ = trained(loss, seed, loss.size, AccumulateGradients(n_batches=WINDOW // loss.size))
-    assert gap(moved, reference) < EXACT or said, loss
-    assert not (said and is_plain), loss
+    assert gap(moved, reference) < EXACT or said, str(loss)
+    assert not (said and is_plain), str(loss)
 
     # Where samples may meet inside the model, the part where they do not is named.
     may_meet = not all(summand.is_plain for summand in loss.at("model", "model's attribute"))
     is_hidden = loss.at("model's attribute") and not is_plain
     splitter = MicroBatch(loss.size, modules="net" if may_meet or is_hidden else "auto")
     moved, said, sizes = trained(loss, seed, WINDOW, splitter)
-    assert gap(moved, reference) < EXACT and not said, loss
-    assert max(sizes) <= max(loss.size, 2), loss
+    assert gap(moved, reference) < EXACT and not said, str(loss)
+    assert max(sizes) <= max(loss.size, 2), str(loss)

@@ -28,8 +28,10 @@ class Layout(NamedTuple):
     "Where the samples lie in a tensor."
 
     dim: int  # counted from the end, as broadcasting does
-    blocks: int | None = 1  # as in `Axis`; None if any order will do
-    chosen_by: int = 0  # a hash of the mask that picked these rows, or `_POSITIONS`
+    # The dimension is made of `blocks` runs over `rows` rows. They are None where any order will do.
+    blocks: int | None = None
+    rows: int | None = None
+    chosen_by: int | None = None  # a hash of the mask that picked the rows, 0 if none did, or `_POSITIONS`
 
 # %% ../../nbs/loss/06_layouts.ipynb #a698483f
 _POSITIONS = -1  # of `arange(len(batch))`, which is no property of a sample
@@ -76,12 +78,12 @@ def _grown_dim(small: Origin, large: Origin, copies: int) -> int | None:
         raise Unproved(f"`{large.name}` takes some of the samples by their place in the batch")
     return grown[0] if grown else None
 
-# %% ../../nbs/loss/06_layouts.ipynb #ed0fda87
+# %% ../../nbs/loss/06_layouts.ipynb #dd62e4f7
 def _aligned(call: Origin, layouts: Sequence[Layout]) -> Layout:
-    ordered = {layout[1:] for layout in layouts if layout.blocks is not None}
-    if len({layout.dim for layout in layouts}) > 1 or len(ordered) > 1:
+    choices = [{each for each in values if each is not None} for values in zip(*layouts, strict=True)]
+    if any(len(choice) > 1 for choice in choices):
         raise Unproved(f"`{call.name}` may pair one sample with another")
-    return Layout(layouts[0].dim, *(ordered.pop() if ordered else (None, 0)))
+    return Layout(layouts[0].dim, *(next(iter(choice), None) for choice in choices[1:]))
 
 # %% ../../nbs/loss/06_layouts.ipynb #176319c0
 def _indexed(call: Origin, layout_of: dict[Origin, Layout]) -> Layout:
@@ -107,15 +109,15 @@ def _indexed(call: Origin, layout_of: dict[Origin, Layout]) -> Layout:
         if layout_of[index[0]].chosen_by == _POSITIONS and all(len(each.shape) == 1 for each in by_rows):
             return first  # x[arange(n), y]
         if index[0].dtype == torch.bool and len(by_rows) == 1 and starts_with_rows:
-            return Layout(0, 1, hash((index[0].signature, index[0].outside)))
+            return Layout(0, 1, call.shape[0] if call.shape else None, hash((index[0].signature, index[0].outside)))
     raise Unproved("indexing takes samples by their place in the batch")
 
-# %% ../../nbs/loss/06_layouts.ipynb #3dbb7845
+# %% ../../nbs/loss/06_layouts.ipynb #f850ef5f
 def _reshaped(call: Origin, dim: int, layout: Layout) -> Layout:
-    if layout.blocks is None:
+    if layout.blocks is None or not layout.rows:
         return layout
     blocks, rest = divmod(math.prod(call.args[0].shape[: layout.dim]) * layout.blocks, math.prod(call.shape[:dim]))
-    if rest:
+    if rest or call.shape[dim] % (blocks * layout.rows):
         raise Unproved(f"`{call.name}` cuts across the samples")
     return layout._replace(blocks=blocks)
 
@@ -128,13 +130,15 @@ def _acts_across_samples(call: Origin, name: str, layout: Layout, ndim: int) -> 
     flat = [dim for each in given for dim in (each if isinstance(each, list | tuple) else [each])]
     return any(not isinstance(dim, int) or dim % ndim == layout.dim % ndim for dim in flat)
 
-# %% ../../nbs/loss/06_layouts.ipynb #642723b2
-def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout]) -> Layout:
+# %% ../../nbs/loss/06_layouts.ipynb #a78a8926
+def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout], samples: int) -> Layout:
     "The order of the samples in the result of `call`, where they are known to lie along `dim`."
     name, rows = _plain_name(call.name), [each for each in call.inputs if each in layout_of]
     layouts = [layout_of[each] for each in rows]
-    if name in ("rows", "layer", "arange"):
-        return Layout(dim, *{"rows": call.args, "layer": [None], "arange": [1, _POSITIONS]}[name])
+    if name in ("rows", "arange"):
+        return Layout(dim, call.args[0], samples, 0) if name == "rows" else Layout(dim, 1, samples, _POSITIONS)
+    if name == "layer":  # what the model did before it is not known
+        return Layout(dim) if call.shape[dim] != samples else Layout(dim, 1, samples)
     if name == "getitem" or (name == "setitem" and call.args[0] in rows and call.args[2] not in rows):
         picked = _indexed(call, layout_of)
         return picked if name == "getitem" else layouts[0]
@@ -147,11 +151,11 @@ def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout]) -> La
         is_first = name in ("linear", "embedding") or all(len(each.shape) + layout_of[each].dim == 0 for each in rows)
         if is_training or not is_first or (name in _LAYERS - {"block"} and rows != call.args[:1]):
             raise Unproved(f"`{name}` mixes the samples", is_coupled=True)
-        return _aligned(call, [layout._replace(dim=0) for layout in layouts]) if rows else Layout(dim, None)
+        return _aligned(call, [layout._replace(dim=0) for layout in layouts]) if rows else Layout(dim)
     if name in _DIM_AT and rows and _acts_across_samples(call, name, layouts[0], len(rows[0].shape)):
         raise Unproved(f"`{name}` works across the samples", is_coupled=name not in ("cat", "concat"))
     if name in _ROW_WISE or name in _DIM_AT or (name == "where" and len(call.args) + len(call.kwargs or ()) == 3):
-        return _aligned(call, layouts) if rows else Layout(dim, None)
+        return _aligned(call, layouts) if rows else Layout(dim)
     raise Unproved(f"`{call.name}` is not known to keep the samples apart")
 
 # %% ../../nbs/loss/06_layouts.ipynb #121df129
@@ -166,9 +170,9 @@ def _in_order(small: Sequence[Origin], large: Sequence[Origin]) -> Iterator[tupl
             done.add(b)
             pending += [(a, b, True), *((*pair, False) for pair in zip(a.inputs, b.inputs, strict=True))]
 
-# %% ../../nbs/loss/06_layouts.ipynb #a0267869
-def follow_samples(small: Sequence[Origin], large: Sequence[Origin], copies: int) -> bool:
-    "Raise `Unproved` unless the scalars are made of sums over samples. True if a mask picks among those anywhere."
+# %% ../../nbs/loss/06_layouts.ipynb #6b0acded
+def follow_samples(small: Sequence[Origin], large: Sequence[Origin], samples: int, copies: int) -> list[Origin]:
+    "Raise `Unproved` unless the scalars are made of sums over samples. Returns the tensors that a mask has picked."
     layout_of: dict[Origin, Layout] = {}
     for twin, call in _in_order(small, large):
         name, dim = _plain_name(call.name), _grown_dim(twin, call, copies)
@@ -179,13 +183,13 @@ def follow_samples(small: Sequence[Origin], large: Sequence[Origin], copies: int
             raise Unproved("a value that was reduced over the batch flows back into its samples", is_coupled=True)
         if call.terms is not None:
             if has_rows:
-                _layout_after(call, 0, layout_of)
+                _layout_after(call, 0, layout_of, samples * copies)
         elif dim is not None:
-            layout_of[call] = _layout_after(call, dim, layout_of)._replace(dim=dim)
+            layout_of[call] = _layout_after(call, dim, layout_of, samples * copies)._replace(dim=dim)
         elif has_terms:
             raise Unproved(f"`{name}` is applied after the reduction, and is not a sum or a ratio", is_coupled=True)
         elif call.flags & FROM_BATCH or has_rows:
             raise Unproved(f"`{call.name}` gives a value of the whole batch that is not a sum or a mean")
         elif name in _RANDOM or name in ("randperm", "multinomial"):
             raise Unproved(f"`{name}` draws numbers that all the samples share", is_coupled=True)
-    return any(layout.chosen_by not in (0, _POSITIONS) for layout in layout_of.values())
+    return [call for call, layout in layout_of.items() if layout.chosen_by not in (None, 0, _POSITIONS)]

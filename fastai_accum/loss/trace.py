@@ -27,7 +27,8 @@ from ..plain.upstream import DisableTorchFunction, FunctionMode, graph_number, n
 # %% ../../nbs/loss/05_trace.ipynb #5c60b53d
 _METADATA = names("size dim __len__ numel stride is_contiguous is_floating_point element_size __hash__ __repr__")
 _ESCAPES = names(
-    "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __contains__ is_nonzero equal allclose"
+    "item tolist numpy __array__ __bool__ __int__ __float__ __index__ __contains__ is_nonzero equal allclose "
+    "unique unique_consecutive bincount nonzero argwhere"  # these by the lengths of their results
 )
 _UNCHANGED = names("clone to float double half bfloat16 type type_as cpu cuda detach data contiguous requires_grad_")
 _SIZED = names(
@@ -78,12 +79,11 @@ class LossTrace(FunctionMode):
         "These are of the batch. Each comes with its `Axis.blocks`."
         with DisableTorchFunction():
             for number, (tensor, blocks) in enumerate(tensors, first_number):
-                if tensor.ndim:
-                    origin = leaf("rows", tensor, FROM_BATCH)
-                    # Not in the signature: a tensor that a batch holds twice is two tensors in a trial.
-                    origin.args, origin.outside = (blocks,), number + 1
-                    self.origins.note(tensor, origin)
-                    self.dtypes.add(tensor.dtype)
+                origin = leaf("rows", tensor, FROM_BATCH)
+                # Not in the signature: a tensor that a batch holds twice is two tensors in a trial.
+                origin.args, origin.outside = (blocks,), number + 1
+                self.origins.note(tensor, origin)
+                self.dtypes.add(tensor.dtype)
 
     def origin(self, tensor: Tensor) -> Origin:
         if not isinstance(tensor, nn.Parameter) and (origin := self.origins.find(tensor)) is not None:

@@ -6,7 +6,6 @@
 __all__ = ['Output', 'join_outputs', 'Splitter', 'SplitCall']
 
 # %% ../../nbs/model/07_split_call.ipynb #47cc0999
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -22,14 +21,15 @@ from ..batch.nests import map_leaves, map_tensors, tensors_in, with_tensors
 from ..batch.rows import Batch, take_samples
 from ..batchnorm.window import WindowBatchNorm
 from ..loss.origins import BY_USER
-from ..loss.proof import Agreement, Proof, Proofs, Traced
+from ..loss.proof import Agreement, Proof, Proofs, Traced, Trials
 from ..loss.terms import Term, WindowLoss, total
 from ..loss.trace import LossTrace
-from .hooks import without_hooks
+from .hooks import has_users_hook, without_hooks
 from .outputs import CannotSplit, Outputs, tensor_axes
 from .state import HiddenState, refusing_carried_state
 from ..plain.attributes import set_attributes
 from ..plain.devices import autocast_dtype, device_of
+from ..plain.graphs import leaves_behind
 from ..plain.meter import is_out_of_memory
 from ..plain.snapshot import Snapshot, leaving_no_trace
 from ..plain.tolerances import agree
@@ -173,6 +173,9 @@ class SplitCall:
         self.autocast, self.start = autocast_dtype(self.device), Snapshot(self.device, module)
         # For each micro-batch: its output's axes, its scalars' proof, and which of its results have a graph.
         self._runs: list[tuple[Any, Proof, list[bool]]] = []
+        self.parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        # A hook must be shown the whole gradient, and only if there is one. So then it is noted which ones have any.
+        self._reached: set[Tensor] | None = set() if any(map(has_users_hook, self.parameters)) else None
         splitter.calls = None if self.scope is None else self.scope + 1
 
     def _run(self, batch: Batch, xb: Any, is_trial: bool = False) -> tuple[Any, LossTrace]:
@@ -180,7 +183,7 @@ class SplitCall:
         xb, trace = map_tensors(torch.clone, xb), LossTrace(follows_rows=True, is_trial=is_trial)
         if self.module not in self.splitter.with_scalars:
             return self.call(xb), trace
-        trace.add_rows((tensor, 1) for tensor in tensors_in(xb))
+        trace.add_rows((tensor, 1) for tensor in tensors_in(xb) if tensor.ndim)
         with trace.stage(BY_USER, is_model=True):
             return self.call(xb), trace
 
@@ -195,13 +198,11 @@ class SplitCall:
             return self._scalars(output, axes, trace)
 
         @contextmanager
-        def trials() -> Iterator[Callable[[list[int]], Traced]]:
+        def aside() -> Iterator[None]:
             with leaving_no_trace(self.device, self.module), self.splitter.batchnorm.aside(self.module):
-                yield run
+                yield
 
-        return (
-            self.splitter.proofs.find(traced, trials, batch.samples, 0, lambda: math.inf) if traced.terms else Proof()
-        )
+        return self.splitter.proofs.find(traced, Trials(aside, run), batch.samples, 0) if traced.terms else Proof()
 
     def _first_run(self, index: int, agreement: Agreement) -> tuple[Output, list[Tensor]]:
         "A micro-batch's output, and its results: the tensors of that, and then the worth of each term."
@@ -217,6 +218,8 @@ class SplitCall:
             proof = self._prove(batch, axes, traced)
         terms = agreement.weigh(traced, proof, batch.samples)
         results = _results(output, terms)
+        if self._reached is not None:
+            self._reached.update(results, leaves_behind(results))
         self._runs.append((axes, proof, [result.requires_grad for result in results]))
         nest = map_tensors(Tensor.detach, output)
         return Output(nest, axes, [[(each, batch.samples)] for each in terms]), [each.detach() for each in results]
@@ -240,7 +243,7 @@ class SplitCall:
         torch.clear_autocast_cache()  # the weights cast just now have lost their graph
         needs = [need for *_, own in self._runs for need in own]
         results = [result for _, own in runs for result in own]
-        self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        self.parameters = [each for each in self.parameters if self._reached is None or each in self._reached]
         if any(needs):
             sources = [*(tensor for batch in self.batches for tensor in self._inputs(batch)), *self.parameters]
             attached = iter(_attach(self, list(compress(results, needs)), *sources))
@@ -254,7 +257,7 @@ class SplitCall:
         remaining_sources, remaining_gradients = iter(sources), iter(gradients)
         keeps_graph = torch.is_grad_enabled()
         sums: list[Tensor | None] | None = None
-        if keeps_graph or not backward_fills_grad():
+        if keeps_graph or self._reached is not None or not backward_fills_grad():
             sums = [None] * len(self.parameters)
         found: list[Tensor | None] = []
         with leaving_no_trace(self.device, self.module):

@@ -18,7 +18,7 @@ from ..batch.rows import Batch
 from ..loss.proof import Proof
 from ..loss.terms import WindowLoss
 from ..model.hooks import without_hooks
-from ..plain.graphs import nodes_behind
+from ..plain.graphs import leaves_behind
 from ..plain.snapshot import Snapshot
 from ..plain.tolerances import tolerance
 from .runner import Reading, Runner
@@ -59,8 +59,7 @@ def _run(runner: Runner, batch: Batch, pred: Any, kept: Kept) -> Reading:
 # %% ../../nbs/window/06_check.ipynb #b4b45fa2
 def _gradients(losses: list[Tensor]) -> list[Tensor]:
     "Of each loss, as one vector over all that any of them depends on."
-    nodes = [node for loss in losses for node in nodes_behind(loss.grad_fn)]
-    leaves = list(dict.fromkeys(node.variable for node in nodes if hasattr(node, "variable")))
+    leaves = leaves_behind(losses)
     with without_hooks(leaves):
         found = [
             torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)

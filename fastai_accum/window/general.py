@@ -64,7 +64,8 @@ class General(Window):
             with swapped(splitter, is_paused=True):
                 return self._run(batch)
         runner.findings.verdict = f"The general route, which needs no proof: {runner.findings.general}."
-        self.warn_of_hooks()
+        if runner.replicas.count > 1:
+            self.warn_of_hooks()
         start = runner.snapshot() if batchnorm.needs_replay else None
         with swapped(splitter, went_backward=self.went_backward):
             target_weight = self._run(batch)

@@ -150,7 +150,7 @@ class Runner:
         resume_autocast(self.device, self.autocast)
         self.show(batch, pred=None, loss=_NO_LOSS, loss_grad=_NO_LOSS)
         if trace.follows_rows:
-            trace.add_rows((tensor, 1) for tensor in tensors_in(batch.data))
+            trace.add_rows((tensor, 1) for tensor in tensors_in(batch.data) if tensor.ndim)
 
     def predict(self, batch: Batch, trace: LossTrace) -> Reading:
         "The first step: run the model. It is traced only if some of the loss is known to be inside it."

@@ -7,8 +7,7 @@ __all__ = ['as_leaf', 'bytes_per_sample', 'prove', 'complete_reading', 'depends_
 
 # %% ../../nbs/window/05_trials.ipynb #9d481848
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,11 @@ from torch import Tensor
 
 from ..batch.nests import map_leaves, map_tensors, tensors_in
 from ..batch.rows import take_samples
-from ..loss.origins import BY_USER
-from ..loss.proof import Proof, Traced
-from ..loss.terms import total
+from ..loss.origins import BY_USER, FROM_BATCH, leaf
+from ..loss.proof import Proof, Traced, Trials
+from ..loss.terms import Term, total
 from ..plain.budget import bytes_in
-from ..plain.determinism import trial_mode
+from ..plain.determinism import ShapesOnly, trial_mode
 from ..plain.snapshot import Snapshot
 from ..plain.tolerances import agree
 from .runner import Reading, Runner
@@ -34,37 +33,59 @@ def bytes_per_sample(reading: Reading) -> float:
     "What the prediction, and all that the loss made of it, would take for each sample of a larger batch."
     return (bytes_in(tensors_in(reading.pred)) + reading.trace.bytes) / reading.batch.samples
 
-# %% ../../nbs/window/05_trials.ipynb #45c85949
-def _rerun(runner: Runner, real: Reading, rows: list[int]) -> Traced:
-    "Take these `rows` of a batch as far as `real` has come."
-    batch, trace = take_samples(real.batch, rows), runner.objective.new_trace(follows_rows=True, is_trial=True)
-    if real.traces_model:
-        reading = runner.predict(batch, trace)
-    else:
-        pred = map_tensors(as_leaf, real.pred)
-        pred = map_leaves(lambda axis, leaf: axis.take(leaf, rows, real.batch.samples), real.axes, pred)
-        reading = runner.given(batch, trace, pred, real.axes)
+# %% ../../nbs/window/05_trials.ipynb #1d131f49
+def _finish_like(runner: Runner, reading: Reading, real: Reading) -> Traced:
     runner.take_loss(reading, is_split=True)
     if real.own_proof is not None:
         runner.finish(reading, real.own_proof)
     return reading.traced
 
-# %% ../../nbs/window/05_trials.ipynb #47d33e51
+# %% ../../nbs/window/05_trials.ipynb #781d4e81
+def _rows_of(real: Reading, pred: Any, rows: list[int]) -> Any:
+    return map_leaves(
+        lambda axis, leaf: axis.take(leaf, rows, real.batch.samples), real.axes, map_tensors(as_leaf, pred)
+    )
+
+# %% ../../nbs/window/05_trials.ipynb #57888401
+def _on_rows(runner: Runner, real: Reading, rows: list[int]) -> Traced:
+    "Take these `rows` of a batch as far as `real` has come."
+    batch, trace = take_samples(real.batch, rows), runner.objective.new_trace(follows_rows=True, is_trial=True)
+    if real.traces_model:
+        return _finish_like(runner, runner.predict(batch, trace), real)
+    return _finish_like(runner, runner.given(batch, trace, _rows_of(real, real.pred, rows), real.axes), real)
+
+# %% ../../nbs/window/05_trials.ipynb #9e992454
+def _on_shapes(runner: Runner, real: Reading, samples: int) -> Traced:
+    "The same from the prediction on, with no memory behind it. Small targets stay, since masks are made from them."
+    rows, trace = [row % real.batch.samples for row in range(samples)], runner.objective.new_trace(True, is_trial=True)
+
+    def if_large(tensor: Tensor) -> Tensor:
+        return tensor.to("meta") if tensor.nbytes * samples > 2**16 * real.batch.samples else tensor
+
+    def declared(tensor: Tensor) -> Tensor:
+        return (
+            tensor if tensor.ndim else trace.declare(tensor, [Term("sum", tensor)], leaf("scalar", tensor, FROM_BATCH))
+        )
+
+    with ShapesOnly():
+        batch = take_samples(real.batch.with_data(map_tensors(if_large, real.batch.data), real.batch.samples), rows)
+        pred = map_tensors(declared, _rows_of(real, map_tensors(lambda tensor: tensor.to("meta"), real.pred), rows))
+        return _finish_like(runner, runner.given(batch, trace, pred, real.axes), real)
+
+# %% ../../nbs/window/05_trials.ipynb #8e32612e
 def prove(runner: Runner, reading: Reading, traced: Traced, window: float) -> Proof:
     "The proof of the scalars that `reading` has so far, for a large batch of about `window` samples."
     is_opaque = any(term.kind == "opaque" for terms in traced.terms for term in terms)
     if not reading.trace.follows_rows or not (traced.flags & BY_USER or is_opaque):
         return Proof()
 
-    @contextmanager
-    def trials() -> Iterator[Callable[[list[int]], Traced]]:
-        with runner.aside():
-            yield partial(_rerun, runner, reading)
-
-    def cost() -> float:
-        return math.inf if reading.traces_model else bytes_per_sample(reading)
-
-    return runner.findings.splitter.proofs.find(traced, trials, reading.batch.samples, window, cost)
+    trials = Trials(
+        runner.aside,
+        partial(_on_rows, runner, reading),
+        lambda: math.inf if reading.traces_model else bytes_per_sample(reading),
+        partial(_on_shapes, runner, reading),
+    )
+    return runner.findings.splitter.proofs.find(traced, trials, reading.batch.samples, window)
 
 # %% ../../nbs/window/05_trials.ipynb #b537fcda
 def complete_reading(runner: Runner, reading: Reading, window: float, is_split: bool) -> None:
@@ -77,7 +98,7 @@ def complete_reading(runner: Runner, reading: Reading, window: float, is_split: 
 def _is_count(value: Any) -> bool:
     return type(value) in (int, float) or (isinstance(value, Tensor) and value.numel() == 1 and value.grad_fn is None)
 
-# %% ../../nbs/window/05_trials.ipynb #3664bde0
+# %% ../../nbs/window/05_trials.ipynb #7d7fa961
 def depends_on_a_count(runner: Runner, reading: Reading, start: Snapshot) -> bool:
     "Whether the loss depends on a number that this batch has changed since `start`."
     callbacks = [handler.callback for handler in runner.events.around_loss() if handler.is_users]
@@ -92,6 +113,6 @@ def depends_on_a_count(runner: Runner, reading: Reading, start: Snapshot) -> boo
         with runner.aside(), trial_mode(), suppress(Exception):  # it may take nothing but real batches
             for value, put in counts:
                 put(value + step)
-            traced = _rerun(runner, reading, list(range(reading.batch.samples)))
+            traced = _on_rows(runner, reading, list(range(reading.batch.samples)))
             losses.append(total([term.times(1) for term in traced.terms[0]]))
     return len(losses) == 2 and not agree(losses[0], losses[1])

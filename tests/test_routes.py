@@ -1,0 +1,359 @@
+"""Which route a window takes, and that the general one is the reference in every setting."""
+
+import copy
+import io
+import pickle
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.basics import Callback, Datasets, ItemGetter, load_learner
+from loss_cases import WEIGHT, info_nce
+from support import (
+    EXACT,
+    ClassesFirst,
+    CpuMixedPrecision,
+    Watch,
+    accumulation_error,
+    classes,
+    error,
+    learner,
+    mlp,
+    padded_tokens,
+    randn,
+    trained_pair,
+    weights,
+)
+from text_models import CausalLM, padded_ids
+from torch import nn
+from vision_models import cnn, images
+
+from fastai_accum import (
+    AccumulateBatchNorm,
+    AccumulateGradients,
+    AccumulationWarning,
+    CheckpointActivations,
+    GrowNetwork,
+    MicroBatch,
+)
+
+
+class Model(nn.Module):
+    "`forward(self, *inputs)` over the named parts."
+
+    def __init__(self, forward, **parts):
+        super().__init__()
+        self.function = forward
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def rmse(pred, y):
+    return F.cross_entropy(pred, y).sqrt()
+
+
+def largest_call(layer):
+    sizes = [0]
+    layer.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    return lambda: max(sizes)
+
+
+def each(pred, y):
+    return F.cross_entropy(pred, y, reduction="none")
+
+
+ROUTES = {
+    "stock": (nn.CrossEntropyLoss(weight=WEIGHT), "one-pass route, proved"),
+    "sum by len": (lambda pred, y: each(pred, y).sum() / len(y), "one-pass route, proved"),
+    "guarded mask": (lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3), "one-pass route, proved"),
+    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "one-pass route, checked"),
+    "root": (rmse, "general route.*`sqrt` is applied after the reduction"),
+    "softmax over samples": (lambda pred, y: F.cross_entropy(pred.softmax(0), y), "general route.*across the samples"),
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_the_check_tells_the_route_and_why(name):
+    loss, route = ROUTES[name]
+    check = learner(ClassesFirst(), padded_tokens(), 16, loss, [MicroBatch(4)]).check_accumulation()
+    assert check.exact and re.search(route, check.route) and check.route in repr(check)
+
+
+def test_hugging_faces_own_loss_is_proved_under_checkpoints():
+    ids, cbs = padded_ids(), [MicroBatch(4), CheckpointActivations("gpt.transformer.h")]
+    check = learner(CausalLM(own_loss=True), (ids, ids), 16, lambda out, y: out.loss, cbs).check_accumulation()
+    assert check.exact and "proved" in check.route
+
+
+def table():
+    return nn.Parameter(randn(4, 3))  # as many rows as a micro-batch
+
+
+OUTPUTS = {
+    "a mean over tokens": (
+        lambda m, x, y: (m.net(x), F.cross_entropy(m.net(x).mT, y)),
+        lambda out, y: out[1].sqrt() + out[0].std(),
+    ),
+    "a sum and its count": (
+        lambda m, x, y: {"sum": each(m.net(x).mT, y).sum(), "count": (y >= 0).sum()},
+        lambda out, y: (out["sum"] / out["count"]).sqrt(),
+    ),
+    "shared": (
+        lambda m, x, y: (m.net(x), m.table.tanh(), m.table.mean().exp()),
+        lambda out, y: (out[0] @ out[1].T * out[2]).std(),
+    ),
+    "flattened": (lambda m, x, y: m.net(x).flatten(0, 1), lambda out, y: rmse(out, y.flatten())),
+    "flattened, time first": (
+        lambda m, x, y: m.net(x).transpose(0, 1).flatten(0, 1),
+        lambda out, y: rmse(out, y.T.flatten()),
+    ),
+    "time first": (
+        lambda m, x, y: m.net(x)[:, :4].transpose(0, 1),
+        lambda out, y: rmse(out.permute(1, 2, 0), y[:, :4]),
+    ),
+    "picked": (lambda m, x, y: m.net(x[y >= 0]), lambda out, y: rmse(out, y[y >= 0])),
+    "listed by sample": (lambda m, x, y: list(m.net(x)), lambda out, y: rmse(torch.stack(out).mT, y)),
+    "squeezed": (lambda m, x, y: m.net(x)[:, 0, :1].squeeze(), lambda out, y: (out - y[:, 0]).std()),
+    "only with a graph": (
+        lambda m, x, y: [m.net(x), *[m.net(-x)] * torch.is_grad_enabled()],
+        lambda out, y: sum(rmse(pred.mT, y) for pred in out),
+    ),
+}
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("whole_loss", ["auto", True])
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_outputs_of_any_layout(name, whole_loss, size):
+    (forward, loss), (x, y) = OUTPUTS[name], padded_tokens(shortest=1)
+    model, cbs = Model(forward, net=mlp(), table=table()), [MicroBatch(size, whole_loss=whole_loss)]
+    ours, reference = trained_pair(model, (x, y, y), loss, cbs, 16, n_inp=2, lr=0.01)
+    assert error(ours, reference, model) < EXACT
+    assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]), rel=1e-7)
+
+
+def siamese(m, x):
+    first, second = m.body(x * m.gain), m.body(x.flip(1))
+    return m.head(first - first.mean(0)) + (first @ second.T).softmax(1) @ second[:, :3]
+
+
+@pytest.mark.parametrize("modules", ["body", nn.Sequential, ["body.0", "body.2"]])
+def test_named_modules_are_split_and_the_rest_sees_the_batch(modules):
+    model = Model(siamese, body=mlp(8), head=nn.Linear(8, 3).double(), gain=nn.Parameter(randn(5)))
+    ours = learner(model, classes(), 16, F.cross_entropy, [MicroBatch(3, modules=modules)])
+    reference, largest = learner(model, classes(), 16, F.cross_entropy), largest_call(ours.model.body[0])
+    reference.dls = ours.dls
+    for learn in ours, reference:
+        learn.fit(2)
+    assert error(ours, reference, model) < EXACT and largest() == 3
+    torch.testing.assert_close(ours.get_preds(), reference.get_preds())
+
+
+@pytest.mark.parametrize("checkpoints", [[], [CheckpointActivations("body.0")]])
+def test_named_modules_with_exact_batchnorm_called_twice(checkpoints):
+    forward = lambda m, x: m.norm(m.body(x) * m.body(x.flip(3)).mean(0))  # noqa: E731
+    model = Model(forward, body=cnn(), norm=nn.BatchNorm1d(3).double())
+    cbs = [MicroBatch(4, modules="body"), AccumulateBatchNorm(exact=True), *checkpoints]
+    ours, reference = trained_pair(model, images(32), F.cross_entropy, cbs, 16, fit=lambda learn: learn.fit(1))
+    assert error(ours, reference, model) < 1e-8
+    torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict())
+
+
+def test_an_output_that_pairs_samples_is_said_and_the_advice_works():
+    model = Model(lambda m, x: m.net(x) @ m.net(x.flip(1)).T, net=mlp())
+    loss = lambda pred, y: F.cross_entropy(pred, torch.arange(len(y)))  # noqa: E731
+    with pytest.warns(AccumulationWarning, match="modules="):
+        learner(model, classes(), 16, loss, [MicroBatch(4)]).fit(1)
+    with pytest.raises(ValueError, match="modules="):
+        learner(model, classes(), 16, loss, [MicroBatch(4, whole_loss=True)]).fit(1)
+    assert accumulation_error(model, classes(), loss, [MicroBatch(4, modules="net")], 16) < EXACT
+
+
+def test_a_gradient_penalty_goes_through_a_split_call():
+    def penalty(callback):
+        x = callback.learn.x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(callback.learn.model(x).square().sum(), x, create_graph=True)
+        callback.learn.loss_grad = callback.learn.loss_grad + slope.square().mean().sqrt()
+
+    def shared():
+        return [Callback(before_backward=penalty)]
+
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, [MicroBatch(4)], 16, shared=shared) < EXACT
+
+
+@pytest.mark.parametrize("event", ["before_batch", "after_batch", "after_epoch"])
+def test_a_callbacks_own_call_of_the_model_is_split(event):
+    x, model = randn(23, 5), mlp()
+    ours, reference = (learner(model, classes(), 16, F.cross_entropy, cbs) for cbs in ([MicroBatch(4)], []))
+    reference.dls, largest, seen = ours.dls, largest_call(ours.model[0]), ([], [])
+    for learn, own in zip((ours, reference), seen, strict=True):
+        learn.fit(1, cbs=Callback(**{event: lambda callback, own=own: own.append(callback.learn.model(x).detach())}))
+    torch.testing.assert_close(*seen)
+    assert largest() == 4
+
+
+def test_the_scaled_loss_goes_backward_in_float16():
+    model, data = mlp().float(), (torch.randn(512, 5), torch.randn(512, 3))
+    loss = lambda pred, y: 1e-3 * info_nce(pred, y)  # noqa: E731
+    exact = learner(model, data, 512, loss, lr=100)
+    ours = learner(model, data, 512, loss, [MicroBatch(64), CpuMixedPrecision(torch.float16)], lr=100)
+    for learn in ours, exact:
+        learn.fit(1)
+    assert error(ours, exact, model) < 3e-3
+
+
+@pytest.mark.parametrize("modules", ["auto", "0"])
+@pytest.mark.parametrize("event", ["after_pred", "before_step", "after_epoch"])
+def test_a_copy_made_during_a_fit_is_an_ordinary_model(event, modules):
+    copies, model = [], cnn()
+
+    def copy_model(callback):
+        saved = io.BytesIO()
+        torch.save(callback.learn.model, saved)
+        copies[:] = copy.deepcopy(callback.learn.model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+        assert b"fastai_accum" not in saved.getvalue()
+
+    cbs = [MicroBatch(4, whole_loss=True, modules=modules), CheckpointActivations("3"), AccumulateBatchNorm()]
+    learner(model, images(16), 16, rmse, cbs).fit(1, cbs=Callback(**{event: copy_model}))
+    for twin in copies:
+        assert [(type(m), vars(m).keys()) for m in twin.modules()] == [
+            (type(m), vars(m).keys()) for m in model.modules()
+        ]
+    assert len(copies) == 2
+
+
+class Exporting(Callback):
+    def after_epoch(self):
+        self.learn.export("during.pkl")
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_an_export_made_during_a_fit_predicts():
+    learn, x = learner(mlp(), classes(), 16, rmse, [MicroBatch(4), Exporting()]), randn(9, 5)
+    learn.dls = Datasets(
+        list(zip(*classes(), strict=True)), [ItemGetter(0), ItemGetter(1)], splits=[range(32), range(32, 37)]
+    ).dataloaders(16, num_workers=0)
+    learn.fit(1)
+    loaded = load_learner("during.pkl")
+    assert vars(loaded.model).keys() == vars(mlp()).keys()
+    torch.testing.assert_close(loaded.get_preds(dl=[(x, torch.zeros(9).long())])[0], learn.model(x).detach())
+    assert pickle.loads(pickle.dumps(loaded.micro_batch)).micro_size == 4
+
+
+def wide(loss, *cbs):
+    return learner(mlp(4000), classes(64), 64, loss, cbs)
+
+
+def unprovable(pred, y):
+    return torch.einsum("n->", each(pred, y) * (y > 0)) / (y > 0).sum()
+
+
+def test_outputs_too_large_to_hold_are_said_and_rescale_is_then_the_users_word():
+    with pytest.warns(AccumulationWarning, match=r"outputs would take .* rescale=f"):
+        wide(unprovable, MicroBatch(memory="2MB")).fit(1)
+    cbs = [MicroBatch(memory="2MB", rescale=lambda pred, y: (y > 0).sum())]
+    assert accumulation_error(mlp(4000), classes(64), unprovable, cbs, 64, 64) < EXACT
+    assert "on the word of rescale" in wide(unprovable, *cbs).check_accumulation().route
+
+
+def test_a_whole_loss_that_runs_out_of_memory_is_said():
+    def loss(pred, y):
+        if len(y) > 8:
+            raise torch.OutOfMemoryError("out of memory")
+        return rmse(pred, y)
+
+    with pytest.warns(AccumulationWarning, match="ran out of memory"):
+        wide(loss, MicroBatch(4)).fit(1)
+    with pytest.raises(torch.OutOfMemoryError, match="rescale=f"):
+        wide(loss, MicroBatch(4, whole_loss=True)).fit(1)
+
+
+def test_a_wrong_rescale_on_small_predictions_takes_the_general_route():
+    cbs = [MicroBatch(4, rescale=lambda pred, y: len(y))]
+    assert accumulation_error(mlp(), classes(), unprovable, cbs, 16) < EXACT
+
+
+def test_rescale_samples_on_micro_batch():
+    cbs, loss = [MicroBatch(3, rescale="samples")], nn.CrossEntropyLoss(reduction="sum")
+    assert accumulation_error(mlp(), classes(), loss, cbs, 16, reference_loss=F.cross_entropy) < EXACT
+
+
+@pytest.mark.filterwarnings("ignore::fastai_accum.AccumulationWarning")
+@pytest.mark.parametrize("size", [1, 4])
+def test_retinanets_mean_per_image_is_no_worse_than_under_stock_accumulation(size):
+    from torchvision.models.detection import RetinaNet
+    from torchvision.models.detection.anchor_utils import AnchorGenerator
+
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 8, 8))
+    backbone.out_channels = 8
+    anchors = AnchorGenerator(((8, 16),), ((1.0,),))
+    model = RetinaNet(backbone, 3, anchor_generator=anchors, min_size=32, max_size=32).double()
+    pictures, corners = list(torch.rand(16, 3, 32, 32).double()), [torch.rand(1 + i % 3, 2) * 14 for i in range(16)]
+    targets = [{"boxes": torch.cat([c, c + 12], 1).double(), "labels": torch.ones(len(c)).long()} for c in corners]
+
+    def trained(bs, *cbs):
+        batches = [(pictures[i : i + bs], targets[i : i + bs], targets[i : i + bs]) for i in range(0, 16, bs)]
+        learn = learner(model, batches, None, lambda losses, _: sum(losses.values()), cbs, n_inp=2)
+        learn.dls.valid = []
+        learn.remove_cb(learn.recorder).fit(1, 0.01)
+        return learn
+
+    assert error(trained(size, AccumulateGradients(8)), trained(8), model) < EXACT
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix = nn.Embedding(9, 6).double(), nn.Sequential()
+
+    def forward(self, ids):
+        return self.mix(self.embed(ids).mT)
+
+
+def test_trimmed_padding_is_tested_again_after_growth():
+    ids = torch.randint(1, 6, (32, 9)) * (torch.arange(9) < torch.randint(2, 8, (32, 1)))
+    convolution, loss = nn.Conv1d(6, 6, 3, padding=1).double(), nn.CrossEntropyLoss(ignore_index=0)
+
+    def shared():
+        return [GrowNetwork(lambda model: model.mix.append(copy.deepcopy(convolution)) and None, at=1)]
+
+    with pytest.warns(AccumulationWarning, match="depends on the padding"):
+        ours, reference = trained_pair(Tagger(), (ids, ids), loss, [MicroBatch(4, pad_idx=0)], 16, shared=shared)
+    torch.testing.assert_close(weights(ours.model), weights(reference.model), rtol=1e-10, atol=1e-12)
+
+
+def test_a_budget_is_measured_again_after_growth():
+    def grow(model):
+        model.insert(2, nn.Sequential(nn.Linear(8, 400), nn.Tanh(), nn.Linear(400, 8)))
+
+    sizes = Watch("after_batch", lambda learn: learn.micro_batch.micro_size)
+    learner(mlp(), classes(512), 256, F.cross_entropy, [MicroBatch(memory="400kB"), GrowNetwork(grow, 1), sizes]).fit(1)
+    assert sizes.seen[0] == 256 and sizes.seen[1] < 32
+
+
+@pytest.mark.parametrize(
+    "make, cause",
+    [
+        (lambda: MicroBatch(4, rescale=lambda pred, y: None), "rescale must return"),
+        (lambda: MicroBatch(4, rescale=lambda pred, y: 0), "rescale returned 0"),
+        (lambda: AccumulateGradients(32, rescale=lambda pred, y: None), "rescale must return"),
+        (lambda: AccumulateGradients(32, rescale=lambda pred, y: 0), "rescale returned 0"),
+        (lambda: AccumulateGradients(lambda progress: None), "schedule for n_samples gave None"),
+        (lambda: MicroBatch(4, rescale="mean"), "rescale must be"),
+        (lambda: MicroBatch(4, modules="encoder"), "modules has 'encoder'"),
+        (lambda: MicroBatch(4, modules=nn.Linear(1, 1)), "modules has Linear"),
+        (lambda: MicroBatch(4, modules="0.weight"), "modules='0.weight' must name modules"),
+        (lambda: MicroBatch(4, modules=[]), r"modules=\[\] must name"),
+        (lambda: MicroBatch(4, modules="0", whole_loss=False), "modules must name"),
+    ],
+)
+def test_bad_input_names_the_argument(make, cause):
+    model = mlp()
+    learn = learner(model, classes(), 16, F.cross_entropy)
+    with pytest.raises(ValueError, match=cause):
+        learn.fit(1, cbs=make())
+    assert torch.equal(weights(learn.model), weights(model)) and vars(learn.model).keys() == vars(model).keys()

@@ -1,0 +1,97 @@
+"""The private names of torch and fastai that we use still do what we take them to do."""
+
+import ast
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.basics import Learner, SkipToEpoch
+from fastai.callback.tracker import SaveModelCallback
+from support import classes, learner, mlp
+from torch import nn
+
+import fastai_accum
+from fastai_accum.plain import upstream
+from fastai_accum.window import fastai_names
+
+PACKAGE = Path(fastai_accum.__file__).parent
+LAYERS = [{"plain"}, {"loss", "batch", "model", "batchnorm", "distributed"}, {"window"}, {"fit"}, {"measure"}]
+
+
+def test_graph_numbers_and_versions():
+    first, x = upstream.next_graph_number(), torch.ones(2, requires_grad=True).exp()
+    assert first == upstream.graph_number(x.grad_fn) == upstream.next_graph_number() - 1
+    assert upstream.version(x) + 1 == upstream.version(x.mul_(2))
+
+
+def test_telling_backward_passes_apart():
+    x, seen = torch.ones((), requires_grad=True), []
+    for go_backward in torch.Tensor.backward, lambda y: torch.autograd.grad(y, x):
+        (y := x.exp()).register_hook(
+            lambda _: seen.append((upstream.backward_pass_id(), upstream.backward_fills_grad()))
+        )
+        go_backward(y)
+    assert upstream.backward_pass_id() == -1 < seen[0][0] < seen[1][0] and [fills for _, fills in seen] == [True, False]
+
+
+def test_a_modules_call_can_be_overridden_above_its_hooks():
+    layer, hooked = nn.Identity(), []
+    layer.register_forward_hook(lambda *_: hooked.append(True))
+    call = upstream.own_call(layer)
+    setattr(layer, upstream.CALL_OVERRIDE, lambda x: call(call(x)) + 1)
+    assert layer(1) == 2 and hooked == [True, True] and copy.copy(layer)(1) == 1
+
+
+def test_the_small_ones():
+    parameter, tensors = nn.Parameter(torch.ones(1)), [torch.ones(1)]
+    parameter.register_hook(abs), parameter.register_post_accumulate_grad_hook(print)
+    assert [list(hooks.values()) for hooks in upstream.gradient_hooks(parameter)] == [[abs], [print]]
+    upstream.multiply_all(tensors, 3)
+    assert upstream.tree_leaves({"a": tensors}) == [3] and upstream.tree_map_only(int, str, [1]) == ["1"]
+    upstream.zero_all(tensors)
+    assert tensors == [0] and upstream.legacy_reduction(False, True, emit_warning=False) == "sum"
+    assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_l1_loss_keeps_its_weight_under_our_modes(reduction):
+    class Plain(upstream.FunctionMode):
+        def call(self, func, args, kwargs):
+            return func(*args, **kwargs)
+
+    a, b, weight = torch.rand(3, 4)
+    with Plain(), Plain():
+        ours = F.l1_loss(a, b, reduction=reduction, weight=weight)
+    torch.testing.assert_close(ours, F.l1_loss(a, b, reduction=reduction, weight=weight))
+
+
+def test_a_fit_passes_through_the_learners_methods_that_we_replace():
+    names = [
+        getattr(fastai_names, name) for name in "WITH_EVENTS SET_DEVICE BACKWARD STEP DO_FIT DO_VALIDATION".split()
+    ]
+    learn, called = learner(mlp(), classes(), 16, F.cross_entropy), set()
+    for name in (names := [*names, *fastai_names.BATCH_LOOP]):
+        vars(learn)[name] = lambda *args, name=name: called.add(name) or getattr(Learner, name)(learn, *args)
+    learn.fit(1)
+    assert called == set(names)
+
+
+def test_fastais_small_ones(tmp_path):
+    learn, batch = learner(mlp(), classes(), 16, F.cross_entropy, [SaveModelCallback(fname="now")]), classes()
+    assert fastai_names.split_batch(learn, batch) == (batch[:1], batch[1:])
+    fastai_names.save_now(learn.save_model)
+    assert (tmp_path / "models" / "now.pth").exists() and fastai_names.first_epoch(SkipToEpoch(3)) == 3
+    assert {"force_train", "do_wd"} == fastai_names.KEPT_ON_CLEAR
+
+
+def test_imports_point_down_only():
+    def layer(folder):
+        return next((index for index, names in enumerate(LAYERS) if folder in names), len(LAYERS))
+
+    for path in PACKAGE.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.level == 2 or (node.module or "").startswith("fastai_accum")):
+                folder = node.module.removeprefix("fastai_accum.").partition(".")[0]
+                assert layer(folder) <= layer(path.parent.name), (path, node.module)
