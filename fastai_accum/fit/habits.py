@@ -16,6 +16,7 @@ from fastai.callback.core import Callback
 from torch import Tensor
 
 from ..batch.nests import tensors_in
+from ..loss.layouts import plain_name
 from ..plain.upstream import DisableTorchFunction, FunctionMode
 from ..window.events import Handler
 from ..window.runner import Runner
@@ -32,8 +33,7 @@ class _Watch(FunctionMode):
         super().__init__()
         self.habit: str | None = None
         self._weights = {weight.data_ptr() for weight in weights}
-        # By address: True for what was made from weights alone, None for what was made from several tensors.
-        self._is_weight: dict[int, bool | None] = dict.fromkeys(self._weights, True)
+        self._sorts = dict.fromkeys(self._weights, "weight")  # by address: what each tensor was made from
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
@@ -50,18 +50,19 @@ class _Watch(FunctionMode):
         tensors, results = (
             [t for t in tensors_in(nest) if t.layout == torch.strided and t.ndim] for nest in (arguments, result)
         )
-        shapes: dict[bool | None, set[torch.Size]] = defaultdict(set)
+        shapes: dict[str, set[torch.Size]] = defaultdict(set)
         for tensor in tensors:
-            shapes[self._is_weight.get(tensor.data_ptr(), False)].add(tensor.shape)
+            shapes[self._sorts.get(tensor.data_ptr(), "older")].add(tensor.shape)
+        sorts, inputs, operation = set(shapes), {tensor.data_ptr() for tensor in tensors}, plain_name(name)
         if name in _MOVING and tensors and tensors[0].data_ptr() in self._weights:
             self.habit = "changes the weights"
-        elif name.strip("_").removeprefix("i") in _MIXING and shapes[True] & shapes[False]:
+        elif (operation in _MIXING and shapes["weight"] & shapes["older"]) or (
+            operation in ("add", "sub") and shapes["difference"] & shapes["older"]
+        ):
             self.habit = "averages the weights"
-        kinds, inputs = [kind for kind, found in shapes.items() if found], {tensor.data_ptr() for tensor in tensors}
-        for tensor in results:
-            if tensor.data_ptr() not in inputs:
-                is_difference = name.strip("_") == "sub" and tensor.shape in shapes[True]
-                self._is_weight[tensor.data_ptr()] = True if is_difference else kinds[0] if len(kinds) == 1 else None
+        # A difference from the weights may be for a log, until it is added to something.
+        sort = "difference" if operation == "sub" and "weight" in sorts else min(sorts) if len(sorts) == 1 else "mixed"
+        self._sorts |= {tensor.data_ptr(): sort for tensor in results if tensor.data_ptr() not in inputs}
 
 # %% ../../nbs/fit/09_habits.ipynb #b5d1551a
 @contextmanager

@@ -190,7 +190,7 @@ class OnePass(Window):
         if not self._totals:
             return None
         correction, fits_every_term = self._pass.weights.correction(self._totals)
-        if not fits_every_term:
+        if not fits_every_term and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",
                 "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly.",
