@@ -32,6 +32,22 @@ def _centred_in_place(p, y):
     return p
 
 
+class _CentredGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, p):
+        return p.view_as(p)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(0) / 2
+
+
+def _hooked(p, y):
+    if (p := p * 1).requires_grad:
+        p.register_hook(lambda gradient: gradient - gradient.mean(0) / 2)
+    return p
+
+
 # From (samples, width) and the targets to the same shape.
 PLAIN_OPERATIONS = {
     "tanh": lambda p, y: p.tanh(),
@@ -74,6 +90,8 @@ ODD_OPERATIONS = {
     "through NumPy": lambda p, y: p - torch.from_numpy(p.detach().numpy().mean(0)) / 2,
     "first row assigned": _first_row_assigned,
     "centred in place": _centred_in_place,
+    "centred in backward": lambda p, y: _CentredGradient.apply(p),
+    "centred by a hook": _hooked,
     "einsum": lambda p, y: torch.einsum("nc,n->nc", p, WEIGHT[y]),
     "row by row": lambda p, y: torch.stack([row.tanh() for row in p]),
 }
@@ -112,6 +130,7 @@ ODD_REDUCTIONS = {
     "root": lambda e, y: (1 + e.square().mean()).sqrt(),
     "product": lambda e, y: e.mean() * e.tanh().mean(),
     "hinge": lambda e, y: (e.mean() - 0.3).clamp(min=0),
+    "the larger of two": lambda e, y: max(e.mean(), e.tanh().sum() / 16),
     "largest": lambda e, y: e.max(),
     "hardest half": lambda e, y: e.topk((len(e) + 1) // 2).values.mean(),
     "every other": lambda e, y: e[::2].mean(),

@@ -8,7 +8,7 @@ __all__ = ['Rows', 'Batch', 'has_rows', 'count_samples', 'samples_in', 'check_le
 
 # %% ../../nbs/batch/01_rows.ipynb #d9e99478
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..plain.attributes import Attributes
 # %% ../../nbs/batch/01_rows.ipynb #177f713e
 Rows: TypeAlias = slice | list[int]
 
-# %% ../../nbs/batch/01_rows.ipynb #053af228
+# %% ../../nbs/batch/01_rows.ipynb #d77d75a3
 @dataclass(eq=False, slots=True)
 class Batch:
     "A batch or a micro-batch, with what it takes to run it."
@@ -41,9 +41,10 @@ class Batch:
         return self.xb, self.yb, [values for _, values in self.prepared]
 
     def with_data(self, data: tuple[Any, ...], samples: int, **others: Any) -> "Batch":
+        "Another batch like this one."
         xb, yb, values = data
         prepared = [(owner, each) for (owner, _), each in zip(self.prepared, values, strict=True)]
-        return replace(self, xb=xb, yb=yb, prepared=prepared, samples=samples, **others)
+        return Batch(xb, yb, samples, prepared, **{"state": self.state, "steps": self.steps, **others})
 
 # %% ../../nbs/batch/01_rows.ipynb #61d10749
 def has_rows(leaf: Any) -> bool:
@@ -93,9 +94,11 @@ def check_lengths(batch: Any, samples: int) -> None:
 
     map_leaves(check, batch)
 
-# %% ../../nbs/batch/01_rows.ipynb #49bdc4cb
+# %% ../../nbs/batch/01_rows.ipynb #2cd26483
 def take_rows(batch: Any, rows: Rows) -> Any:
     "The samples `rows` of `batch`: views, if `rows` is a slice."
+    if type(batch) is tuple and all(isinstance(part, Tensor) and part.ndim for part in batch):  # far quicker
+        return tuple(part[rows] for part in batch)
 
     def take(leaf: Any) -> Any:
         if isinstance(rows, list) and is_plain_list(leaf):

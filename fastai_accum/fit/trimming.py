@@ -37,9 +37,12 @@ class LargeBatch:
 
     def micro_batch(self, rows: Rows, kept: slice | None = None) -> Batch:
         "The samples `rows`, cut to the positions `kept`."
-        samples, data = (
-            len(range(self.whole.samples)[rows] if isinstance(rows, slice) else rows),
-            take_rows(self.whole.data, rows),
+        whole = self.whole
+        samples = len(range(whole.samples)[rows] if isinstance(rows, slice) else rows)
+        data = (
+            take_rows(whole.xb, rows),
+            take_rows(whole.yb, rows),
+            [take_rows(each, rows) for _, each in whole.prepared],
         )
         data = data if kept is None else cut(data, kept, self.length)
         return self.whole.with_data(data, samples, state=self.hidden.of_rows(rows, samples), rows=rows, kept=kept)

@@ -39,10 +39,16 @@ class Origin:
     terms: list[Term] | None = None  # of a scalar that is known to be linear in them
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
+    version: int = 0  # of a scalar, when its terms were noted
     # In a trial only: the call's arguments with origins in place of tensors, and those origins.
     args: Sequence[Any] = ()
     kwargs: dict[str, Any] | None = None
     inputs: Sequence["Origin"] = ()
+
+    def copy(self) -> "Origin":
+        return Origin(
+            self.name, self.signature, self.flags, self.outside, args=self.args, kwargs=self.kwargs, inputs=self.inputs
+        )
 
 # %% ../../nbs/loss/02_origins.ipynb #42510d5e
 @functools.lru_cache(maxsize=4096)
@@ -58,7 +64,7 @@ def leaf(name: str, tensor: Tensor, flags: int) -> Origin:
 def _view(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
 
-# %% ../../nbs/loss/02_origins.ipynb #319422bf
+# %% ../../nbs/loss/02_origins.ipynb #dc2d812e
 class Origins:
     "The origins of tensors, for as long as their storages live. Use it with torch functions disabled."
 
@@ -66,6 +72,7 @@ class Origins:
         self.keeps_calls = keeps_calls
         self.outside: list[Tensor] = []  # held, so that no other tensor can be taken for one of them
         self._storages: dict[int, tuple[Any, dict[Any, Origin]]] = {}
+        self._objects: dict[int, tuple[Any, Origin]] = {}  # a far quicker way to most tensors
 
     def _views(self, tensor: Tensor) -> dict[Any, Origin]:
         if tensor.layout != torch.strided:
@@ -78,21 +85,30 @@ class Origins:
 
     def find(self, tensor: Tensor) -> Origin | None:
         "None for a tensor that shares no memory with a known one."
-        if not (views := self._views(tensor)):
+        entry = self._objects.get(id(tensor))
+        if entry is not None and entry[0]() is tensor:
+            origin = entry[1]
+        elif not (views := self._views(tensor)):
             return None
-        if (origin := views.get(_view(tensor))) is not None:
-            return origin
-        other = views.get(None) or next(iter(views.values()))
-        if None in views:
-            return replace(other, shape=tensor.shape)
-        return leaf("a view or a custom Function", tensor, other.flags) if other.flags & FROM_BATCH else None
+        elif (view := _view(tensor)) in views:
+            origin = views[view]
+        elif None in views:
+            return replace(views[None], shape=tensor.shape)
+        else:
+            flags = next(iter(views.values())).flags
+            return leaf("code that was not traced", tensor, flags) if flags & FROM_BATCH else None
+        is_stale = origin.terms is not None and origin.version != version(tensor)
+        return leaf("a change in place", tensor, origin.flags) if is_stale else origin
 
     def note(self, tensor: Tensor, origin: Origin, overwrites: bool = False) -> None:
         "With `overwrites`, the storage has been written to, so its other views are no longer what they were."
         views = self._views(tensor)
         if overwrites:
             views.clear()
-        views[_view(tensor)] = origin
+            self._objects.clear()
+        if origin.terms is not None:
+            origin.version = version(tensor)
+        views[_view(tensor)], self._objects[id(tensor)] = origin, (weakref.ref(tensor), origin)
 
     def note_storage(self, tensor: Tensor, origin: Origin) -> None:
         "Give every view of the storage this origin, if it has none."
@@ -125,7 +141,7 @@ class Origins:
                 if flags & BY_USER or origin.flags & FROM_BATCH or value.ndim:
                     inputs.append(origin)
                 return origin
-            if isinstance(value, unsigned):
+            if value is None or isinstance(value, unsigned):
                 return value
             if isinstance(value, list | tuple):
                 items = [read(item) for item in value]

@@ -20,12 +20,12 @@ from torch import Tensor
 from .layouts import Unproved, follow_samples
 from .origins import Origin
 from .terms import Count, Kind, Term, nonzero, total
-from .trace import LossTrace
+from .trace import LossTrace, terms_of
 from ..plain.determinism import trial_mode
 from ..plain.meter import is_out_of_memory
 from ..plain.upstream import DisableTorchFunction
 
-# %% ../../nbs/loss/07_proof.ipynb #c65f8ffc
+# %% ../../nbs/loss/07_proof.ipynb #d3cd2ac9
 class Traced(NamedTuple):
     "Some scalars, as one run made them."
 
@@ -36,7 +36,8 @@ class Traced(NamedTuple):
     @classmethod
     def of(cls, scalars: Sequence[Tensor], trace: LossTrace) -> "Traced":
         with DisableTorchFunction():
-            return cls([trace.terms(scalar) for scalar in scalars], list(map(trace.origin, scalars)), trace)
+            origins = list(map(trace.origin, scalars))
+            return cls(list(map(terms_of, scalars, origins)), origins, trace)
 
     @property
     def flags(self) -> int:

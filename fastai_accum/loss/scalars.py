@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .terms import NO_GUARD, Count, Term, nonzero, total
+from .terms import NO_GUARD, Count, Term, as_count, nonzero, total
 
 # %% ../../nbs/loss/03_scalars.ipynb #80b82fd2
 OPERATIONS = {
@@ -48,10 +48,12 @@ class Operand(NamedTuple):
         one = like.new_ones((), dtype=like.dtype if like.is_floating_point() else torch.get_default_dtype())
         return [Term("number", one, scale=self.value, factor=self.value)] if self.value else []
 
-# %% ../../nbs/loss/03_scalars.ipynb #c89fed23
+# %% ../../nbs/loss/03_scalars.ipynb #b546b94d
 def scaled(terms: list[Term], by: Count) -> list[Term]:
     if isinstance(by, Tensor):
         return [term._replace(scale=term.scale * by) for term in terms]
+    if by == 1:
+        return terms
     return [term._replace(scale=term.scale * by, factor=term.factor * by) for term in terms]
 
 # %% ../../nbs/loss/03_scalars.ipynb #8860e2d1
@@ -61,7 +63,7 @@ def _as_sum(term: Term) -> Term:
     count = nonzero(term.denominator)
     return scaled([term._replace(kind="sum", value=term.value * count, denominator=1)], 1 / count)[0]
 
-# %% ../../nbs/loss/03_scalars.ipynb #b1314e74
+# %% ../../nbs/loss/03_scalars.ipynb #e43b3366
 def _ratio(terms: list[Term], divisor: list[Term]) -> list[Term] | None:
     "Sums over one count, which may have a guard."
     terms, counts = list(map(_as_sum, terms)), [_as_sum(term) for term in divisor if term.kind != "number"]
@@ -72,8 +74,9 @@ def _ratio(terms: list[Term], divisor: list[Term]) -> list[Term] | None:
         return None
     offset = sum(term.factor for term in divisor if term.kind == "number")
     guard = (offset / count.scale, count.guard[1] / count.scale)
+    denominator = as_count(count.value)
     return [
-        term._replace(kind="ratio", value=term.value / nonzero(count.value), denominator=count.value, guard=guard)
+        term._replace(kind="ratio", value=term.value / nonzero(denominator), denominator=denominator, guard=guard)
         for term in scaled(terms, 1 / count.scale)
     ]
 
@@ -93,9 +96,9 @@ def floored(terms: list[Term], least: Any) -> list[Term] | None:
     is_count = [term.kind for term in terms] == ["sum"] and not terms[0].value.requires_grad
     return [terms[0]._replace(guard=(0.0, least))] if is_count and isinstance(least, int | float) else None
 
-# %% ../../nbs/loss/03_scalars.ipynb #6be8abca
+# %% ../../nbs/loss/03_scalars.ipynb #6e25f901
 def is_floored(terms: list[Term] | None) -> bool:
-    return any(term.kind == "sum" and term.guard != NO_GUARD for term in terms or ())
+    return terms is not None and terms[0].guard != NO_GUARD and terms[0].kind == "sum"
 
 # %% ../../nbs/loss/03_scalars.ipynb #248cde06
 def as_one_term(scalar: Tensor) -> Tensor:

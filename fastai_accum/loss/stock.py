@@ -8,6 +8,7 @@ __all__ = ['is_stock', 'loss_setting', 'loss_modules']
 # %% ../../nbs/loss/08_stock.ipynb #a76115f8
 import inspect
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
@@ -16,7 +17,7 @@ from torch import nn
 
 from .denominators import TORCH_LOSSES
 
-# %% ../../nbs/loss/08_stock.ipynb #92e4ec84
+# %% ../../nbs/loss/08_stock.ipynb #d34f5c12
 def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
     "The loss inside fastai's wrappers and any `partial`, with the keywords bound to it."
     keywords: dict[str, Any] = {}
@@ -25,16 +26,16 @@ def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
             keywords, loss = loss.keywords | keywords, loss.func
         elif type(loss).__call__ is BaseLoss.__call__:
             loss = loss.func
-        elif inspect.ismethod(loss) and loss.__func__ is MixHandler.lf:
+        elif type(loss) is MethodType and loss.__func__ is MixHandler.lf:
             loss = vars(loss.__self__)["old_lf"]
         else:
             return loss, keywords
 
-# %% ../../nbs/loss/08_stock.ipynb #7afc39f8
+# %% ../../nbs/loss/08_stock.ipynb #3ab047b6
 def is_stock(loss: Any) -> bool:
     "Whether `loss` is torch's or fastai's own. All of those are separable, and need no proof."
     inner, keywords = _unwrap(loss)
-    if inspect.isfunction(inner):
+    if type(inner) is FunctionType:
         return inner in TORCH_LOSSES and "distance_function" not in keywords
     code = type(inner).forward if isinstance(inner, nn.Module) else type(inner).__call__
     return getattr(code, "__module__", None) in ("torch.nn.modules.loss", "fastai.losses")

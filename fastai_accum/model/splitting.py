@@ -12,6 +12,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..batch.nests import map_leaves, tensors_in, with_tensors
@@ -54,7 +55,7 @@ def _divided(arguments: Any, samples: int, size: int, hidden: HiddenState) -> li
         batches.append(Batch(xb, (), count, state=hidden.of_rows(rows, count)))
     return batches
 
-# %% ../../nbs/model/08_splitting.ipynb #753cea99
+# %% ../../nbs/model/08_splitting.ipynb #1777eab6
 class _Splitting:
     "Stands in for the call of one module."
 
@@ -65,6 +66,11 @@ class _Splitting:
         splitter, size = self.splitter, self.splitter.size
         if splitter.is_paused or size is None:
             return self.call(*args, **kwargs)
+        return self._split(size, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _split(self, size: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        splitter = self.splitter
         samples = next((len(tensor) for tensor in tensors_in((args, kwargs)) if tensor.ndim), 0)
         is_shared = splitter.calls is not None and splitter.batchnorm.replicas.count > 1  # BatchNorm must pool it
         if not samples or (samples <= size and not is_shared):

@@ -34,7 +34,7 @@ def recurrent_cores(model: nn.Module) -> list[Any]:
     resetting = [core for encoder in named("SentenceEncoder", model) for core in named("AWD_LSTM", encoder)]
     return [core for core in named("AWD_LSTM", model) if core not in resetting]
 
-# %% ../../nbs/model/05_state.ipynb #6c126d6e
+# %% ../../nbs/model/05_state.ipynb #b0cfe8a3
 class HiddenState:
     "That of the recurrent `cores`, at the start of a batch of `samples`."
 
@@ -47,7 +47,7 @@ class HiddenState:
         self._after: dict[int, list[Any]] = {}
 
     def of_rows(self, rows: Rows, samples: int) -> Attributes:
-        own = map_tensors(lambda state: state[:, rows].contiguous(), self._before)
+        own = [map_tensors(lambda state: state[:, rows].contiguous(), hidden) for hidden in self._before]
         return [(core, {"hidden": hidden, "bs": samples}) for core, hidden in zip(self.cores, own, strict=True)]
 
     def note(self, index: int) -> None:

@@ -162,8 +162,11 @@ class Snapshot:
                 found = [_Variable(partial(getattr, value, "cell_contents"), partial(setattr, value, "cell_contents"))]
         elif isinstance(value, FunctionType) and is_users(value.__module__):
             space = value.__globals__
-            names = space.keys() & value.__code__.co_names
-            found = [_Variable(partial(space.get, name), partial(space.__setitem__, name)) for name in names]
+            used = space.keys() & value.__code__.co_names
+            found = [_Variable(partial(space.get, name), partial(space.__setitem__, name)) for name in used]
+        elif isinstance(value, type) and is_users(value.__module__):
+            counts = [name for name, each in vars(value).items() if type(each) in (int, float)]
+            found = [_Variable(partial(getattr, value, name), partial(setattr, value, name)) for name in counts]
         self._variables += [(root, variable) for variable in found]
         return [variable.saved for variable in found]
 
@@ -172,7 +175,9 @@ class Snapshot:
             # An expanded tensor cannot be written to, by us or by anyone.
             if tensor.requires_grad or tensor.layout != torch.strided or 0 in tensor.stride() or tensor.is_inference():
                 return
-            if most_bytes == math.inf or not any(each.data_ptr() == tensor.data_ptr() for each in self._spared):
+            if most_bytes == math.inf or not any(
+                each.data_ptr() == tensor.data_ptr() for each in self._spared if not each.is_sparse
+            ):
                 saved = Tensor.clone(tensor) if tensor.nbytes <= most_bytes else None
                 self._tensors.append((root, tensor, version(tensor), saved))
 
@@ -181,7 +186,8 @@ class Snapshot:
         for _, container, saved in self._containers:
             _refill(container, saved)
         for _, variable in self._variables:
-            variable.write(variable.saved)
+            if variable.read() is not variable.saved:
+                variable.write(variable.saved)
         for restore in self._others:
             restore()
         with DisableTorchFunction():

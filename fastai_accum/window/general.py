@@ -34,13 +34,11 @@ def read_whole(runner: Runner, batch: Batch, output: Output | None) -> Reading:
     trace = runner.objective.new_trace(bool(batch.yb) and runner.objective.needs_terms and runner.has_users_code)
     if output is not None:
         reading = runner.given(batch, trace, output.joined_scalars(), output.axes)
-    elif (
-        start := runner.snapshot() if trace.follows_rows and not runner.findings.tried & {"outputs"} else None
-    ) is None:
+    else:
+        # The model may turn out to compute the loss, and must then run again under the trace.
+        start = runner.snapshot() if trace.follows_rows and runner.findings.changes_inputs is None else None
         reading = runner.predict(batch, trace)
-    else:  # the model may turn out to compute the loss
-        runner.findings.tried.add("outputs")
-        if not (reading := runner.predict(batch, trace)).traces_model and runner.findings.needs_trace:
+        if start is not None and runner.findings.needs_trace and not reading.traces_model:
             del reading
             start.restore()
             return read_whole(runner, batch, None)

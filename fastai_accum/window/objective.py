@@ -124,6 +124,8 @@ class Objective:
 
     def target_weight(self, seen: Reductions, terms: list[Term]) -> Count:
         "How much target stands behind the loss function's `terms`: zero if every target was ignored."
+        if len(terms) == 1 and terms[0].kind != "sum":
+            return guarded(terms[0].denominator, terms[0].guard)
         terms = [term for term in terms if term.kind not in ("fixed", "number")] or terms
         if len(terms) > 1 and (self.per_token or is_stock(self.learn.loss_func)):
             terms = [term for term in terms if term.kind == "ratio"][:1] or terms

@@ -107,7 +107,8 @@ class Runner:
     def show(self, batch: Batch | None = None, **values: Any) -> None:
         "Put `batch` before the callbacks, and any of `pred`, `loss` and `loss_grad`."
         if batch is not None:
-            set_attributes([*batch.state, *batch.prepared, (self.learn, {"xb": batch.xb, "yb": batch.yb})])
+            set_attributes(batch.state + batch.prepared)
+            self.learn.xb, self.learn.yb = batch.xb, batch.yb
         vars(self.learn).update(values)
 
     def show_loss(self, loss: Tensor, reported: dict[str, Any]) -> None:
@@ -206,7 +207,7 @@ class Runner:
             learn.loss = learn.loss_grad.clone()
             return
         is_own = not is_stock(learn.loss_func)
-        changes = AttributeChanges([learn.loss_func] if is_own and hasattr(learn.loss_func, "__dict__") else [])
+        changes = AttributeChanges([learn.loss_func]) if is_own and hasattr(learn.loss_func, "__dict__") else None
         with trace.stage(BY_USER * is_own):
             loss = learn.loss_func(learn.pred, *learn.yb)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -216,7 +217,8 @@ class Runner:
                 'Replace reduction="none" with "mean" or "sum".'
             )
         reading.scalars = [loss]
-        reading.reported = {k: v for _, values in changes.found() for k, v in values.items() if _is_reported(v)}
+        if changes is not None:
+            reading.reported = {k: v for _, values in changes.found() for k, v in values.items() if _is_reported(v)}
 
     def finish(self, reading: Reading, own_proof: Proof) -> None:
         "The third step: rescale the loss, and let the callbacks have it."
@@ -240,4 +242,4 @@ class Runner:
                 self._fire("before_backward", trace) if learn.training else None
             except CancelBackwardException:
                 reading.is_cancelled = True
-        reading.scalars = [learn.loss_grad, learn.loss, *tensors_in(reading.reported)]
+        reading.scalars = [learn.loss_grad, learn.loss, *(reading.reported and tensors_in(reading.reported))]

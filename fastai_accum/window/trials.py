@@ -8,6 +8,7 @@ __all__ = ['as_leaf', 'bytes_per_sample', 'prove', 'complete_reading', 'depends_
 # %% ../../nbs/window/05_trials.ipynb #9d481848
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from ..batch.nests import map_leaves, map_tensors, tensors_in
 from ..batch.rows import take_samples
-from ..loss.origins import BY_USER, FROM_BATCH, leaf
+from ..loss.layouts import Unproved
+from ..loss.origins import BY_USER, FROM_BATCH, RESCALED, leaf
 from ..loss.proof import Proof, Traced, Trials
 from ..loss.terms import Term, total
 from ..plain.budget import bytes_in
@@ -76,7 +78,8 @@ def _on_shapes(runner: Runner, real: Reading, samples: int) -> Traced:
 def prove(runner: Runner, reading: Reading, traced: Traced, window: float) -> Proof:
     "The proof of the scalars that `reading` has so far, for a large batch of about `window` samples."
     is_opaque = any(term.kind == "opaque" for terms in traced.terms for term in terms)
-    if not reading.trace.follows_rows or not (traced.flags & BY_USER or is_opaque):
+    trace = reading.trace
+    if not trace.follows_rows or not (traced.flags & BY_USER or is_opaque or trace.escapes or trace.has_hook):
         return Proof()
 
     trials = Trials(
@@ -85,7 +88,13 @@ def prove(runner: Runner, reading: Reading, traced: Traced, window: float) -> Pr
         lambda: math.inf if reading.traces_model else bytes_per_sample(reading),
         partial(_on_shapes, runner, reading),
     )
-    return runner.findings.splitter.proofs.find(traced, trials, reading.batch.samples, window)
+    proof = runner.findings.splitter.proofs.find(traced, trials, reading.batch.samples, window)
+    if not proof.gap and trace.has_hook:
+        return replace(proof, gap=Unproved("it puts a hook on a gradient"))
+    if not proof.gap and trace.escapes & BY_USER and not traced.flags & RESCALED:
+        # Even after its last call, the number may have chosen what it returns. A callback's is more likely for a log.
+        return replace(proof, gap=Unproved("it turns values of the batch into Python's numbers"))
+    return proof
 
 # %% ../../nbs/window/05_trials.ipynb #b537fcda
 def complete_reading(runner: Runner, reading: Reading, window: float, is_split: bool) -> None:

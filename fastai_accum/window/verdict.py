@@ -77,7 +77,7 @@ class Evidence:
             pred = self._copy_of_prediction(reading)
             with self._redoing_on_error():
                 complete_reading(runner, reading, window, is_split=True)
-            if reading.traced.flags & UNRETURNED:
+            if (traced := reading.traced).flags & UNRETURNED:
                 runner.findings.needs_trace, runner.findings.obstacle = True, _UNRETURNED
         if self._must_trace_model(reading):
             del reading
@@ -85,7 +85,7 @@ class Evidence:
             self.start.restore()
             runner.batchnorm.forget(0)
             return self.read(batch, window)
-        traced, self._micro_batches = reading.traced, self._micro_batches + 1
+        self._micro_batches += 1
         proof = prove(runner, reading, traced, window)
         terms = self.agreement.weigh(traced, proof, batch.samples)
         assert reading.own_proof is not None
