@@ -66,13 +66,14 @@ def per_sample_grads(
                 gradients[name][start : start + chunk] = part
     return gradients
 
-# %% ../nbs/13_gradients.ipynb #aca199b8
+# %% ../nbs/13_gradients.ipynb #b329d0de
 class _NoiseEstimate:
     "With n samples, a gradient's squared length is that of the true one plus variance / n, on average."
 
     def __init__(self, scales: list[float], smoothing: float, replicas: Replicas) -> None:
         self.scales, self.smoothing, self.replicas = scales, smoothing, replicas
         self.variance = self.signal = 0.0
+        self.begin_pass()
 
     def begin_pass(self) -> None:
         self.squares: Tensor | float = 0.0

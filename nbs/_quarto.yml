@@ -33,6 +33,8 @@ website:
           - contributing.md
           - section: Internals
             contents:
+              - routes.md
+              - glossary.md
               - section: plain
                 contents: plain/*.ipynb
               - section: batch

@@ -255,6 +255,48 @@ def test_a_coupled_loss_with_batchnorm_and_an_empty_process():
     assert_exact(ours, reference, model, 1e-8)
 
 
+@fillings
+@pytest.mark.parametrize("name", ["own unseen sum", "own masked by item", "own sum by len"])
+def test_a_window_is_proved_or_checked_over_all_processes(name, sizes, per_window, filling):
+    problem, loss, _ = CASES[name]
+    model, data = PROBLEMS[problem]()
+    ours, reference = pair(model, data, loss, sizes, per_window, [filling()])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def test_a_coupled_loss_is_said_with_one_batch_on_each_process():
+    model, data = PROBLEMS["real"]()
+    ours, _ = pair(model, data, info_nce, [2, 2, 2], 1, [AccumulateGradients(n_batches=WORLD)])
+    with pytest.warns(AccumulationWarning, match="does not add up"):
+        ours.fit(1)
+
+
+class WithTokenLoss(ClassesFirst):
+    def forward(self, x, y):
+        return {"loss": F.cross_entropy(pred := super().forward(x), y), "pred": pred}
+
+
+def test_a_models_scalar_and_a_callbacks_inputs_are_joined_over_all_processes():
+    def add(callback):
+        learn = callback.learn
+        learn.loss_grad = learn.loss_grad + (learn.pred["pred"] * learn.xb[0][..., 0].unsqueeze(1)).std()
+
+    model, (x, y) = WithTokenLoss(), padded_tokens(shortest=1)
+    loss, shared = lambda output, y: output["loss"].sqrt(), lambda: [Callback(before_backward=add)]
+    ours, reference = pair(model, (x, y, y), loss, [5, 2, 4], 1, [MicroBatch(2)], shared, n_inp=2)
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def test_named_modules_with_a_coupled_loss():
+    model, data = PROBLEMS["real"]()
+    ours, reference = pair(model, data, info_nce, [5, 2, 4], 1, [MicroBatch(2, modules="0.0")])
+    with pytest.warns(AccumulationWarning, match="this process's batch only"):
+        train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
 class SampledContrast(nn.Module):
     "Holds a parameter, and draws random numbers."
 

@@ -69,7 +69,8 @@ def test_l1_loss_keeps_its_weight_under_our_modes(reduction):
 
 def test_a_fit_passes_through_the_learners_methods_that_we_replace():
     names = [
-        getattr(fastai_names, name) for name in "WITH_EVENTS SET_DEVICE BACKWARD STEP DO_FIT DO_VALIDATION".split()
+        getattr(fastai_names, name)
+        for name in ["WITH_EVENTS", "SET_DEVICE", "BACKWARD", "STEP", "DO_FIT", "DO_VALIDATION"]
     ]
     learn, called = learner(mlp(), classes(), 16, F.cross_entropy), set()
     for name in (names := [*names, *fastai_names.BATCH_LOOP]):

@@ -190,7 +190,10 @@ class WindowBatchNorm:
     def begin_replay(self, micro_batches: int | None = None, scope: int | None = None) -> None:
         "The window's micro-batches are to run again, or those of one split call."
         for _, site in self._sites(scope):
-            site.begin_replay(micro_batches) if self.options.exact else site.clear()
+            if self.options.exact:
+                site.begin_replay(micro_batches)
+            else:
+                site.clear()
 
     def forget(self, scope: int) -> None:
         "The first micro-batch of a split call is thrown away."

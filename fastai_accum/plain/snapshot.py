@@ -215,11 +215,14 @@ class Snapshot:
 def _differs(items: Any, saved: Any) -> bool:
     return len(items) != len(saved) or any(map(operator.is_not, items, saved))
 
-# %% ../../nbs/plain/07_snapshot.ipynb #4f088d46
+# %% ../../nbs/plain/07_snapshot.ipynb #f84938af
 def _refill(container: Any, saved: Any) -> None:
     if _differs(container, saved) or (isinstance(saved, dict) and _differs(container.values(), saved.values())):
         container.clear()
-        container.update(saved) if isinstance(container, dict | set) else container.extend(saved)
+        if isinstance(container, dict | set):
+            container.update(saved)
+        else:
+            container.extend(saved)
 
 # %% ../../nbs/plain/07_snapshot.ipynb #57bae4c8
 def _rewrite(tensor: Tensor, old_version: int, saved: Tensor | None) -> None:

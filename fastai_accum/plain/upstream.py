@@ -28,7 +28,7 @@ multiply_all, zero_all = torch._foreach_mul_, torch._foreach_zero_
 legacy_reduction = nn._reduction.legacy_get_string
 next_graph_number = torch._C._autograd._get_sequence_nr
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside any
-backward_fills_grad = torch.autograd._is_checkpoint_valid  # False within `autograd.grad`
+backward_fills_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # False within `autograd.grad`
 # A module calls this attribute, if it has one, in place of its hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 # What every module holds that is not its state.

@@ -18,8 +18,8 @@ from ..batch.joining import Axis, RaggedError, axes_by_size, join
 from ..batch.nests import map_leaves, map_tensors
 from ..batch.rows import Batch
 from ..loss.terms import Count
+from ..model.joined_outputs import Output, join_outputs
 from ..model.outputs import CannotSplit
-from ..model.split_call import Output, join_outputs
 from ..plain.attributes import swapped
 from ..plain.devices import resume_autocast
 from ..plain.snapshot import RandomState, leaving_no_trace
@@ -87,7 +87,8 @@ class General(Window):
             target_weight: Count = 0
             if batch.samples:
                 with leaving_no_trace(runner.device) if random_state else nullcontext():
-                    random_state.restore(runner.device) if random_state else None
+                    if random_state:
+                        random_state.restore(runner.device)
                     reading = read_whole(runner, whole, output)
                 target_weight, self.loss, self.reported = reading.target_weight, learn.loss.detach(), reading.reported
                 if reading.is_cancelled:

@@ -141,7 +141,10 @@ class Runner:
                 yield snapshot
         finally:
             snapshot.restore()
-            resume_autocast(self.device, autocast) if autocast else leave_autocast(self.device)
+            if autocast:
+                resume_autocast(self.device, autocast)
+            else:
+                leave_autocast(self.device)
             torch.clear_autocast_cache()
 
     def call_model(self, xb: Sequence[Any]) -> Any:
@@ -195,7 +198,10 @@ class Runner:
         "The second step: `after_pred`, and the loss function."
         learn, trace = self.learn, reading.trace
         learn.pred = reading.pred
-        self._fire("after_pred", trace) if trace.follows_rows else self.events.fire("after_pred")
+        if trace.follows_rows:
+            self._fire("after_pred", trace)
+        else:
+            self.events.fire("after_pred")
         if reading.batch.samples == 1 and is_split:
             for callback, *_ in self.events.handlers("after_pred"):
                 if isinstance(callback, RNNCallback):
@@ -239,7 +245,8 @@ class Runner:
             if all(term.kind == "fixed" for term in terms):  # a callback has put the model's own loss in its place
                 reading.target_weight = self.objective.target_weight(trace.reductions, trace.terms(learn.loss))
             try:
-                self._fire("before_backward", trace) if learn.training else None
+                if learn.training:
+                    self._fire("before_backward", trace)
             except CancelBackwardException:
                 reading.is_cancelled = True
         reading.scalars = [learn.loss_grad, learn.loss, *(reading.reported and tensors_in(reading.reported))]
