@@ -1,6 +1,6 @@
 """MicroBatch
 
-Time is for two epochs on each route, against the one-pass route with `F.cross_entropy` or the model's own loss: the small
+Time is for two epochs, against the one-pass route with `F.cross_entropy` or the model's own loss: the small
 CNN on 1,024 images in windows of 64 at micro-batch 8, and a GPT-2 of 3 layers of 192 with a vocabulary of 4,000 on 64
 texts of 64 tokens in windows of 16 at micro-batch 2. Activation memory is the small CNN's peak less the gradients, for
 one update on 112×112 images. The output layer's memory is the peak of one micro-batch of hidden states through a

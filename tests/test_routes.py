@@ -272,6 +272,13 @@ def test_a_whole_loss_that_runs_out_of_memory_is_said():
         wide(loss, MicroBatch(4, whole_loss=True)).fit(1)
 
 
+def test_outputs_larger_than_the_memory_are_refused_after_one_micro_batch():
+    model = Model(lambda m, x: m.net(x)[:, :1].expand(-1, 2**40), net=mlp())
+    learn = learner(model, classes(), 16, rmse, [MicroBatch(4, whole_loss=True)])
+    with pytest.raises(ValueError, match=r"outputs would take .* rescale=f"):
+        learn.fit(1)
+
+
 def test_a_wrong_rescale_on_small_predictions_takes_the_general_route():
     cbs = [MicroBatch(4, rescale=lambda pred, y: len(y))]
     assert accumulation_error(mlp(), classes(), unprovable, cbs, 16) < EXACT

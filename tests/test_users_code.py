@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, LossMetrics
+from fastai.callback.mixup import CutMix, MixUp
 from fastai.vision import gan
 from loss_cases import WEIGHT
 from support import (
@@ -138,6 +139,30 @@ def test_after_backward_sees_the_complete_gradient_once(bs, source):
 
     ours, reference = trained_pair(mlp(), classes(), F.cross_entropy, [source()], bs, shared=shared)
     torch.testing.assert_close(ours.watch.seen, reference.watch.seen)
+
+
+def test_class_weights_that_a_callback_takes_from_each_batch():
+    def reweigh(callback):
+        callback.learn.loss_func.weight = 1 / (1 + torch.bincount(callback.learn.y, minlength=3).double())
+
+    loss, shared = nn.CrossEntropyLoss(), lambda: [Callback(before_batch=reweigh)]
+    assert accumulation_error(mlp(), classes(), loss, [MicroBatch(4)], 16, shared=shared) < EXACT
+    with pytest.warns(AccumulationWarning, match="tensor that changes from one micro-batch"):
+        learner(mlp(), classes(), 4, loss, [AccumulateGradients(16), *shared()]).fit(1)
+
+
+@pytest.mark.parametrize("mix", [MixUp, CutMix])
+def test_mixing_around_a_loss_of_ones_own_is_proved(mix):
+    class Loss:
+        y_int, reduction = True, "mean"
+
+        def __call__(self, pred, y):
+            return F.cross_entropy(2 * pred, y, reduction=self.reduction)
+
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(32, 1, 4, 4), torch.randint(3, (32,)))
+    verdicts = Watch("before_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
+    learner(model, data, 8, Loss(), [AccumulateGradients(16), mix(), verdicts]).fit(1)
+    assert len(verdicts.seen) == 2 and all("proved" in verdict for verdict in verdicts.seen)
 
 
 class Averaging(Callback):

@@ -77,7 +77,7 @@ class Attempts:
         return min((size for size, samples in choices if size < samples), default=max(choices)[0])
 
     def _try(self, attempt: Callable[[int], None], size: int, may_shrink: bool) -> Reason | None:
-        findings, is_training = self.runner.findings, self.runner.learn.training
+        findings = self.runner.findings
         # A short last batch must not make callbacks' own calls be split finer.
         is_limit = size < self.whole.samples or findings.splitter.size is None
         findings.splitter.size, findings.splitter.ran_out = (
@@ -89,7 +89,7 @@ class Attempts:
         except Redo:
             return "redo"
         except Exception as error:
-            is_whole = bool(findings.general if is_training else findings.validates_whole) and size < self.whole.samples
+            is_whole = self.runner.route.is_general and size < self.whole.samples
             if is_out_of_memory(error) and is_whole and not findings.splitter.ran_out:
                 return self._leave_general("the whole batch's outputs and loss ran out of memory", error)
             if isinstance(error, CannotSplit):
@@ -100,9 +100,9 @@ class Attempts:
         return None
 
     def _leave_general(self, obstacle: str, error: Exception) -> Reason:
-        findings = self.runner.findings
-        if self._may_leave_general and not findings.obstacle:
-            findings.obstacle = obstacle
+        route = self.runner.route
+        if self._may_leave_general and not route.obstacle:
+            route.obstacle = obstacle
             return "redo"
         if isinstance(error, CannotSplit):
             raise error

@@ -93,7 +93,7 @@ class Splitting(Source):
     def attached(self) -> AbstractContextManager[None]:
         findings, options = self.runner.findings, self.options
         self._modules, self._cores = self._named_modules(), recurrent_cores(self.learn.model)
-        findings.general, findings.validates_whole = options.demands_general, bool(options.demands_general)
+        findings.training.general = findings.validation.general = options.demands_general
         findings.splitter.size = options.size or (2 if options.memory or options.n_tokens else None)
         return splitting(findings.splitter, self._modules or [self.learn.model])
 
@@ -111,16 +111,15 @@ class Splitting(Source):
                 self.replicas.confirm("cancel")
 
     def _sizing(self) -> Sizing:
-        findings, is_training = self.runner.findings, self.learn.training
-        key = is_training, bool(findings.general if is_training else findings.validates_whole) and not findings.obstacle
-        return cast(Sizing, findings.sizings.setdefault(key, self.options.sizing()))
+        key = self.learn.training, self.runner.route.is_general
+        return cast(Sizing, self.runner.findings.sizings.setdefault(key, self.options.sizing()))
 
     def _attempt(self, whole: Batch, work: Callable[[LargeBatch, bool, int], None]) -> int:
         "`work` is given the batch, whether this is a trial of memory, and a size."
         runner, options, large = self.runner, self.options, LargeBatch(whole, self._cores)
         may_fail = options.size is None or self.trimming or self.replicas.count > 1 or runner.has_users_code
         runner.drop_graph()
-        start = self._start = runner.snapshot() if may_fail or runner.findings.general else None
+        start = self._start = runner.snapshot() if may_fail or runner.route.is_general else None
 
         def start_again() -> None:
             self.close()
@@ -144,12 +143,11 @@ class Splitting(Source):
 
     def _agree_on_route(self) -> bool:
         "True for the general one."
-        findings = self.runner.findings
+        route = self.runner.route
         if self.replicas.count > 1:
-            reasons = zip(*self.replicas.exchange((findings.general, findings.obstacle)), strict=True)
-            findings.general, findings.obstacle = (next(filter(None, each), None) for each in reasons)
-        findings.general = None if findings.obstacle else findings.general
-        return findings.general is not None
+            reasons = zip(*self.replicas.exchange((route.general, route.obstacle)), strict=True)
+            route.general, route.obstacle = (next(filter(None, each), None) for each in reasons)
+        return route.is_general
 
     def _train(self, large: LargeBatch, is_trial: bool, size: int) -> None:
         runner, trimming, is_general = self.runner, None if is_trial else self.trimming, self._agree_on_route()
@@ -224,10 +222,12 @@ class Splitting(Source):
         elif len(batches) == 1:
             with findings.splitter.running(0, scope=None):
                 self._target_weight = read_whole(runner, whole, None).target_weight
-        elif has_one_loss and (findings.obstacle or not findings.validates_whole):
+        elif has_one_loss and not runner.route.is_general:
             self._validate_in_one_pass(large, batches)
         else:
-            output = self._predict(large, batches) if not findings.obstacle else self._predict_plainly(large, batches)
+            output = (
+                self._predict(large, batches) if not runner.route.obstacle else self._predict_plainly(large, batches)
+            )
             self._target_weight = read_whole(runner, whole, output).target_weight
 
     def _predict_plainly(self, large: LargeBatch, batches: list[Batch]) -> Output:

@@ -85,6 +85,12 @@ class LossTrace(FunctionMode):
                 self.origins.note(tensor, origin)
                 self.dtypes.add(tensor.dtype)
 
+    def add_constants(self, tensors: Iterable[Tensor]) -> None:
+        "These need not be the same tensors in every micro-batch."
+        with DisableTorchFunction():
+            for tensor in tensors:
+                self.origins.note(tensor, leaf("constant", tensor, 0))
+
     def origin(self, tensor: Tensor) -> Origin:
         is_parameter = isinstance(tensor, nn.Parameter)
         origin, node = None if is_parameter else self.origins.find(tensor), tensor.grad_fn

@@ -28,7 +28,8 @@ from .joined_outputs import Output, join_outputs
 from .outputs import CannotSplit, Outputs, tensor_axes
 from .state import HiddenState, refusing_carried_state
 from ..plain.attributes import set_attributes
-from ..plain.devices import autocast_dtype, device_of
+from ..plain.budget import bytes_in, show_bytes
+from ..plain.devices import autocast_dtype, device_of, free_memory
 from ..plain.graphs import leaves_behind
 from ..plain.meter import is_out_of_memory
 from ..plain.snapshot import Snapshot, leaving_no_trace
@@ -174,6 +175,15 @@ class SplitCall:
         nest = map_tensors(Tensor.detach, output)
         return Output(nest, axes, [[(each, batch.samples)] for each in terms]), [each.detach() for each in results]
 
+    def _check_room(self, results: list[Tensor]) -> None:
+        "On a CPU, running out of memory ends the process."
+        size = bytes_in(results) * sum(batch.samples for batch in self.batches) / self.batches[0].samples
+        if size > 2**26 and 2 * size > (free := free_memory(self.device)):  # joining them makes a copy
+            raise CannotSplit(
+                f"The whole batch's outputs would take {show_bytes(2 * size)}, with {show_bytes(free)} free. Load "
+                "smaller batches, or leave out whole_loss=True and give the loss's denominator with rescale=f."
+            )
+
     def _inputs(self, batch: Batch) -> list[Tensor]:
         return [tensor for tensor in tensors_in(batch.xb) if tensor.requires_grad]
 
@@ -183,6 +193,8 @@ class SplitCall:
             for index in range(len(self.batches)):
                 runs.append(self._first_run(index, agreement))
                 hidden.note(index)
+                if index == 0:
+                    self._check_room(runs[0][1])
         except _HasScalars:  # tracing slows a module down, so it starts only now
             self.splitter.with_scalars.add(self.module)
             self.splitter.batchnorm.forget(self.scope or 0)

@@ -61,7 +61,7 @@ class General(Window):
             batchnorm.begin_window(1, batch.samples)
             with swapped(splitter, is_paused=True):
                 return self._run(batch)
-        runner.findings.verdict = f"The general route, which needs no proof: {runner.findings.general}."
+        runner.findings.verdict = f"The general route, which needs no proof: {runner.route.general}."
         if runner.replicas.count > 1:
             self.warn_of_hooks()
         start = runner.snapshot() if batchnorm.needs_replay else None

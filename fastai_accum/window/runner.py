@@ -30,7 +30,7 @@ from ..plain.devices import autocast_dtype, device_of, leave_autocast, resume_au
 from ..plain.snapshot import Snapshot
 from ..plain.upstream import next_graph_number, no_torch_function, version
 from .events import Events
-from .findings import Findings, Part
+from .findings import Findings, Part, Route
 from .objective import Objective
 
 # %% ../../nbs/window/04_runner.ipynb #9fea4a92
@@ -91,10 +91,16 @@ class Runner:
         self.autocast = autocast_dtype(self.device)
 
     @property
+    def route(self) -> Route:
+        return self.findings.training if self.learn.training else self.findings.validation
+
+    @property
     def has_users_code(self) -> bool:
-        "Whether anything but torch's and fastai's own code stands between the prediction and backward."
+        "Whether anything but torch's and fastai's own code can shape a batch's loss."
         is_own = not is_stock(self.learn.loss_func) or callable(self.objective.rescale)
-        return is_own or any(handler.is_users for handler in self.events.around_loss())
+        return is_own or any(
+            handler.is_users for handler in (*self.events.around_loss(), *self.events.handlers("before_batch"))
+        )
 
     @property
     def loss_scale(self) -> Count:
@@ -154,6 +160,11 @@ class Runner:
         resume_autocast(self.device, self.autocast)
         self.show(batch, pred=None, loss=_NO_LOSS, loss_grad=_NO_LOSS)
         if trace.follows_rows:
+            # What fastai's own callbacks draw for each batch, such as CutMix's `lam`, may differ within a window.
+            for callback, _, is_users in self.events.handlers("before_batch"):
+                trace.add_constants(
+                    each for each in vars(callback).values() if isinstance(each, Tensor) and not is_users
+                )
             trace.add_rows((tensor, 1) for tensor in tensors_in(batch.data) if tensor.ndim)
 
     def predict(self, batch: Batch, trace: LossTrace) -> Reading:

@@ -59,6 +59,7 @@ class Evidence:
         self._kept: list[Kept] = []
         self._micro_batches = self._flags = 0
         self._bytes = 0.0  # that the whole batch's outputs and loss would take
+        self._is_said = False
         self._unchecked: str | None = None  # why there can be no check
 
     @property
@@ -78,7 +79,12 @@ class Evidence:
             with self._redoing_on_error():
                 complete_reading(runner, reading, window, is_split=True)
             if (traced := reading.traced).flags & UNRETURNED:
-                runner.findings.needs_trace, runner.findings.obstacle = True, _UNRETURNED
+                findings = runner.findings
+                findings.needs_trace, findings.training.obstacle, findings.validation.obstacle = (
+                    True,
+                    _UNRETURNED,
+                    _UNRETURNED,
+                )
         if self._must_trace_model(reading):
             del reading
             runner.drop_graph()
@@ -90,7 +96,7 @@ class Evidence:
         terms = self.agreement.weigh(traced, proof, batch.samples)
         assert reading.own_proof is not None
         self._flags |= traced.flags
-        self._bytes = max(self._bytes, bytes_per_sample(reading) * window) if is_first else self._bytes
+        self._bytes = bytes_per_sample(reading) * window if is_first else self._bytes
         self.agreement.gap = self.agreement.gap or reading.own_proof.gap
         if is_first:
             self._look_at_state(reading, self.start)
@@ -114,7 +120,7 @@ class Evidence:
     def _redoing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, IndexError, AssertionError, ValueError) as error:
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             if not is_out_of_memory(error) and self.runner.objective.rescale == "auto":
                 self._redo_if_possible(f"the loss raised {type(error).__name__} on a micro-batch")
             raise
@@ -127,65 +133,76 @@ class Evidence:
             self._redo_if_possible("the loss keeps state from one call to the next")
         if depends_on_a_count(runner, reading, start):
             self._redo_if_possible("the loss depends on a count of calls")
-            runner.warnings.once(
+            self._warn(
                 "count",
                 "The loss depends on a number that moves with every batch, where the large batch would move it once "
                 "per update. Use learn.train_iter, or load the large batch and use MicroBatch().",
             )
 
     def _redo_if_possible(self, reason: str) -> None:
-        findings = self.runner.findings
-        if not self.may_redo or findings.obstacle:
+        route = self.runner.route
+        if not self.may_redo or route.obstacle:
             return
-        if self._bytes > (room := self._room()):
-            findings.obstacle = (
-                f"the whole batch's outputs would take {show_bytes(self._bytes)}, with room for {show_bytes(room)}"
-            )
-        else:
-            findings.validates_whole, findings.general = (
-                True,
-                reason if self.runner.learn.training else findings.general,
-            )
+        if self._bytes <= (room := self._room()):
+            route.general = self.runner.findings.validation.general = reason
             raise Redo
+        route.obstacle = f"{self._size}, with room for {show_bytes(room)}"
+
+    @property
+    def _size(self) -> str:
+        return f"the whole batch's outputs would take {show_bytes(self._bytes)}"
+
+    def _warn(self, topic: str, message: str) -> None:
+        self._is_said = True
+        self.runner.warnings.once(topic, message)
+
+    def _obstacle_to_check(self, reading: Reading, kept: Kept) -> str | None:
+        runner = self.runner
+        obstacles = [
+            ("loss" in runner.warnings.given and not self.may_redo, "it has been warned of"),
+            (not runner.learn.training, "validation keeps no predictions"),
+            (reading.is_cancelled or reading.trace.went_backward, "a callback takes over backward"),
+            (runner.findings.needs_trace, "some of it is inside the model"),
+            (len(self._kept) + 1 < self._micro_batches, "that showed only after the first predictions were gone"),
+            (kept.pred is None, "the prediction is changed in place"),
+            (not self._kept and self._bytes > min(self._room() / 2, _MOST_CHECKED_BYTES), self._size),
+        ]
+        return next((why for holds, why in obstacles if holds), None)
 
     def _prepare_check(self, reading: Reading, kept: Kept) -> None:
-        runner, gap = self.runner, self.agreement.gap
+        gap = self.agreement.gap
         if reading.is_cancelled or reading.trace.went_backward:
             self._redo_if_possible("a callback takes over backward")
         if reading.trace.went_backward:
-            runner.warnings.once(
+            self._warn(
                 "backward",
                 "A callback calls backward() itself, so that gradient is not weighted for the window. "
                 "Have it add its term to learn.loss_grad instead.",
             )
         if not gap and not self._flags & RESCALED:
             return
-        obstacles = {
-            "it has been warned of": "loss" in runner.warnings.given and not self.may_redo,
-            "validation keeps no predictions": not runner.learn.training,
-            "a callback takes over backward": reading.is_cancelled or reading.trace.went_backward,
-            "some of it is inside the model": runner.findings.needs_trace,
-            "that showed only after the window's first predictions were gone": len(self._kept) + 1
-            < self._micro_batches,
-            "the prediction is changed in place": kept.pred is None,
-            f"the whole batch's outputs would take {show_bytes(self._bytes)}": not self._kept
-            and self._bytes > min(self._room() / 2, _MOST_CHECKED_BYTES),
-        }
-        self._unchecked = self._unchecked or next((why for why, holds in obstacles.items() if holds), None)
+        self._unchecked = self._unchecked or self._obstacle_to_check(reading, kept)
         if gap and (gap.is_coupled or self._unchecked):
             self._redo_if_possible(gap.reason)
-        self._kept = [] if self._unchecked else [*self._kept, kept]
+        if self._unchecked:
+            self._kept.clear()
+        else:
+            self._kept.append(kept)
 
     def conclude(self, replicas: Replicas) -> list[Tensor] | None:
         "Reach the verdict. After a check, returns the whole batch's loss and reported scalars."
         findings, agreement = self.runner.findings, self.agreement
-        findings.verdict = "The one-pass route, proved: the loss is made of sums over denominators."
         own = agreement.summary, agreement.reason, self._micro_batches, self._flags
         summaries, reasons, counts, flags = zip(*replicas.exchange(own), strict=True)
         for summary in filter(None, summaries):
             agreement.compare(summary)
         reason = next(filter(None, [*reasons, agreement.reason]), None)
-        if sum(counts) < 2 or not (reason or any(each & RESCALED for each in flags)):
+        if sum(counts) < 2:
+            findings.verdict = "The window holds one micro-batch, so there is nothing to add up."
+            return None
+        if not (reason or any(each & RESCALED for each in flags)):
+            proved = "proved: the loss is made of sums over denominators"
+            findings.verdict = f"The one-pass route, {'with a warning' if self._is_said else proved}."
             return None
         scalars, unchecked = self._check(replicas)
         if scalars is not None:
@@ -206,14 +223,12 @@ class Evidence:
         if unchecked := next(filter(None, replicas.exchange(unchecked)), None):
             return None, unchecked
         kept, scalars = self._kept, cast(list[Tensor] | None, [])
-        shared = [(each.batch.data, each.batch.samples, each.pred, [each.own_proof, each.proof].copy) for each in kept]
         if replicas.count > 1:
-            everyones = [each for part in replicas.exchange_tensors(shared, self.runner.device) for each in part]
-            kept = [
-                Kept(kept[0].batch.with_data(data, samples), pred, kept[0].axes, *proofs())
-                for data, samples, pred, proofs in everyones
-                if kept
+            shared = [(each.batch.data, each.batch.samples, *each[1:]) for each in kept]
+            everyones = [
+                each for part in replicas.exchange_tensors(shared, self.runner.device) for each in part if kept
             ]
+            kept = [Kept(kept[0].batch.with_data(data, samples), *others) for data, samples, *others in everyones]
         try:
             for _, group in groupby(sorted(kept, key=lambda each: each.batch.steps), lambda each: each.batch.steps):
                 assert self.start is not None
@@ -229,7 +244,11 @@ class Evidence:
         findings = self.runner.findings
         why = reason or "the denominator that rescale gives is not its own"
         if unchecked:
-            also = f", and the general route is closed, since {findings.obstacle}" if findings.obstacle else ""
+            also = (
+                f", and the general route is closed, since {obstacle}"
+                if (obstacle := self.runner.route.obstacle)
+                else ""
+            )
             finding = (
                 f"The loss could not be proved to add up over micro-batches: {why}. It could not be checked, since "
                 f"{unchecked}{also}. If it does not add up, the updates differ from the large batch's."
