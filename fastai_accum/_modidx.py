@@ -749,6 +749,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_accum/loss/origins.py'),
                                            'fastai_accum.loss.origins.Origins.of_call': ( 'loss/origins.html#origins.of_call',
                                                                                           'fastai_accum/loss/origins.py'),
+                                           'fastai_accum.loss.origins._mapped': ( 'loss/origins.html#_mapped',
+                                                                                  'fastai_accum/loss/origins.py'),
                                            'fastai_accum.loss.origins._number_for': ( 'loss/origins.html#_number_for',
                                                                                       'fastai_accum/loss/origins.py'),
                                            'fastai_accum.loss.origins._view': ('loss/origins.html#_view', 'fastai_accum/loss/origins.py'),

@@ -1,9 +1,11 @@
 """Which route a window takes, and that the general one is the reference in every setting."""
 
 import copy
+import gc
 import io
 import pickle
 import re
+from weakref import WeakSet
 
 import pytest
 import torch
@@ -242,6 +244,23 @@ def test_an_export_made_during_a_fit_predicts():
     assert vars(loaded.model).keys() == vars(mlp()).keys()
     torch.testing.assert_close(loaded.get_preds(dl=[(x, torch.zeros(9).long())])[0], learn.model(x).detach())
     assert pickle.loads(pickle.dumps(loaded.micro_batch)).micro_size == 4
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_no_micro_batchs_activations_wait_for_the_garbage_collector(name):
+    learn, alive, counts = learner(ClassesFirst(), padded_tokens(), 16, ROUTES[name][0], [MicroBatch(4)]), WeakSet(), []
+
+    def note(layer, inputs, output):
+        alive.add(output.untyped_storage())
+        counts.append(len(alive))
+
+    learn.model.body[1].register_forward_hook(note)
+    gc.disable()
+    try:
+        learn.fit(1)
+    finally:
+        gc.enable()
+    assert set(counts) == {1}
 
 
 def wide(loss, *cbs):

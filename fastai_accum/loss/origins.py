@@ -64,7 +64,15 @@ def leaf(name: str, tensor: Tensor, flags: int) -> Origin:
 def _view(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
 
-# %% ../../nbs/loss/02_origins.ipynb #dc2d812e
+# %% ../../nbs/loss/02_origins.ipynb #923fda05
+def _mapped(function: Callable[[Any], Any], value: Any, whole: tuple[type, ...]) -> Any:
+    # Not a closure: one that called itself would keep the trace, and so the graph, until the next collection.
+    if not isinstance(value, list | tuple) or isinstance(value, whole):
+        return function(value)
+    items = [_mapped(function, item, whole) for item in value]
+    return items if isinstance(value, list) else tuple(items)
+
+# %% ../../nbs/loss/02_origins.ipynb #4ae1cc63
 class Origins:
     "The origins of tensors, for as long as their storages live. Use it with torch functions disabled."
 
@@ -141,16 +149,11 @@ class Origins:
                 if flags & BY_USER or origin.flags & FROM_BATCH or value.ndim:
                     inputs.append(origin)
                 return origin
-            if value is None or isinstance(value, unsigned):
-                return value
-            if isinstance(value, list | tuple):
-                items = [read(item) for item in value]
-                return items if isinstance(value, list) else tuple(items)
-            if not isinstance(value, torch.device):
+            if value is not None and not isinstance(value, (torch.device, *unsigned)):
                 numbers.append(_number_for(repr(value)))
             return value
 
-        args, kwargs = [read(value) for value in args], {key: read(value) for key, value in kwargs.items()}
+        args, kwargs = _mapped(read, list(args), unsigned), {k: _mapped(read, v, unsigned) for k, v in kwargs.items()}
         outside = 0
         for each in inputs:
             numbers.append(each.signature)
