@@ -1270,6 +1270,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream._forgotten_weight': ( 'plain/upstream.html#_forgotten_weight',
                                                                                                 'fastai_accum/plain/upstream.py'),
+                                             'fastai_accum.plain.upstream.compiler_at_work': ( 'plain/upstream.html#compiler_at_work',
+                                                                                               'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.gradient_hooks': ( 'plain/upstream.html#gradient_hooks',
                                                                                              'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.graph_number': ( 'plain/upstream.html#graph_number',

@@ -36,6 +36,14 @@ def test_telling_backward_passes_apart():
     assert upstream.backward_pass_id() == -1 < seen[0][0] < seen[1][0] and [fills for _, fills in seen] == [True, False]
 
 
+def test_telling_the_compilers_own_work():
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(upstream.compiler_at_work()) or graph)(
+        torch.ones(1)
+    )
+    assert seen == [True] and not upstream.compiler_at_work()
+
+
 def test_a_modules_call_can_be_overridden_above_its_hooks():
     layer, hooked = nn.Identity(), []
     layer.register_forward_hook(lambda *_: hooked.append(True))

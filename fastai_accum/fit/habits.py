@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..batch.nests import tensors_in
 from ..loss.layouts import plain_name
-from ..plain.upstream import DisableTorchFunction, FunctionMode
+from ..plain.upstream import DisableTorchFunction, FunctionMode, compiler_at_work
 from ..window.events import Handler
 from ..window.runner import Runner
 
@@ -37,7 +37,7 @@ class _Watch(FunctionMode):
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not compiler_at_work():
             with DisableTorchFunction():
                 self._note(getattr(func, "__name__", "").removeprefix("_foreach_"), (args, kwargs), result)
         return result

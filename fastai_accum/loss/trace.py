@@ -21,7 +21,13 @@ from .reductions import Reductions
 from .scalars import OPERATIONS, Operand, combine, floored, is_floored, merged, scaled
 from .terms import NO_GUARD, Term, total
 from ..plain.problems import names
-from ..plain.upstream import DisableTorchFunction, FunctionMode, graph_number, next_graph_number
+from fastai_accum.plain.upstream import (
+    DisableTorchFunction,
+    FunctionMode,
+    compiler_at_work,
+    graph_number,
+    next_graph_number,
+)
 
 # %% ../../nbs/loss/05_trace.ipynb #5c60b53d
 _METADATA = names("size dim __len__ numel stride is_contiguous is_floating_point element_size __hash__ __repr__")
@@ -161,10 +167,12 @@ class LossTrace(FunctionMode):
     def _watch(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__get__" and (name := getattr(func.__self__, "__name__", "")) not in ("T", "mT", "data"):
             return func(*args, **kwargs)
+        if compiler_at_work():
+            return func(*args, **kwargs)
         if (pause := _PAUSE.get()) is not None:
             return self._let_run(pause, func(*args, **kwargs))
         self.went_backward |= name == "backward"
-        self.has_hook |= name == "register_hook"
+        self.has_hook |= name == "register_hook" and not self._is_in_model
         with DisableTorchFunction():
             terms = self._arithmetic(name, args, kwargs)
             origin = self._origin_of_call(name, args, kwargs, is_arithmetic=terms is not None)
@@ -183,7 +191,9 @@ class LossTrace(FunctionMode):
                     return self._start(term, origin)
             elif terms and OPERATIONS.get(name) == "div" and _may_be_undefined(terms) and result is not args[0]:
                 result = Tensor.clone(total([each.times(1) for each in terms]))
-            self._note(name, args[0] if name == "__setitem__" else result, origin, terms, "out" in kwargs)
+            self._note(
+                name, args[0] if name in ("__setitem__", "register_hook") else result, origin, terms, "out" in kwargs
+            )
         return result
 
     def _origin_of_call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], is_arithmetic: bool) -> Origin:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
-           'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'version', 'own_call',
-           'gradient_hooks', 'FunctionMode']
+           'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'compiler_at_work', 'version',
+           'own_call', 'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
@@ -38,6 +38,11 @@ MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 def graph_number(node: Any) -> int:
     "When a tensor's `grad_fn` joined the graph, as `next_graph_number` counts."
     return int(node._sequence_nr())
+
+# %% ../../nbs/plain/01_upstream.ipynb #48c62497
+def compiler_at_work() -> bool:
+    "Whether a call comes from `torch.compile` itself. In torch 2.6 its calls on made-up tensors reach a mode."
+    return torch._guards.CompileContext.try_get() is not None
 
 # %% ../../nbs/plain/01_upstream.ipynb #7c69edaf
 def version(tensor: Tensor) -> int:
