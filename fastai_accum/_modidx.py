@@ -891,8 +891,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_accum/loss/trace.py'),
                                          'fastai_accum.loss.trace.LossTrace._watch': ( 'loss/trace.html#losstrace._watch',
                                                                                        'fastai_accum/loss/trace.py'),
-                                         'fastai_accum.loss.trace.LossTrace._watch_outside_graph': ( 'loss/trace.html#losstrace._watch_outside_graph',
-                                                                                                     'fastai_accum/loss/trace.py'),
                                          'fastai_accum.loss.trace.LossTrace.add_constants': ( 'loss/trace.html#losstrace.add_constants',
                                                                                               'fastai_accum/loss/trace.py'),
                                          'fastai_accum.loss.trace.LossTrace.add_rows': ( 'loss/trace.html#losstrace.add_rows',

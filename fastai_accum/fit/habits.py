@@ -42,6 +42,7 @@ class _Watch(FunctionMode):
                 self._note(getattr(func, "__name__", "").removeprefix("_foreach_"), (args, kwargs), result)
         return result
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note(self, name: str, arguments: Any, result: Any) -> None:
         if name in ("backward", "grad"):
             self.habit = "takes a backward pass of its own"

@@ -152,18 +152,15 @@ class LossTrace(FunctionMode):
             return func(*args, **kwargs) if name in _METADATA else self._watch(func, name, args, kwargs)
         self.is_partial, operation = True, OPERATIONS.get(name)
         if func in TORCH_LOSSES or name == "backward":
-            return self._watch_outside_graph(func, name, args, kwargs)
+            return self._watch(func, name, args, kwargs)
         if operation is None or not args or not isinstance(args[0], Tensor):
             return func(*args, **kwargs)
         if operation in ("mean", "sum") and args[0].ndim:
             result = func(*args, **kwargs)
-            return result if result.ndim else self._watch_outside_graph(lambda *_: result, name, args[:1], {})
-        return func(*args, **kwargs) if args[0].ndim else self._watch_outside_graph(func, name, args, kwargs)
+            return result if result.ndim else self._watch(lambda *_: result, name, args[:1], {})
+        return func(*args, **kwargs) if args[0].ndim else self._watch(func, name, args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _watch_outside_graph(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self._watch(func, name, args, kwargs)
-
     def _watch(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name == "__get__" and (name := getattr(func.__self__, "__name__", "")) not in ("T", "mT", "data"):
             return func(*args, **kwargs)
