@@ -21,7 +21,7 @@ from ..batch.rows import Batch, take_samples
 from ..batchnorm.window import WindowBatchNorm
 from ..loss.origins import BY_USER
 from ..loss.proof import Agreement, Proof, Proofs, Traced, Trials
-from ..loss.terms import Term
+from ..loss.terms import NO_GUARD, Term
 from ..loss.trace import LossTrace
 from .hooks import has_users_hook, without_hooks
 from .joined_outputs import Output, join_outputs
@@ -123,30 +123,27 @@ class SplitCall:
         self.device, self.scope = device_of(module), splitter.calls
         self.autocast, self.start = autocast_dtype(self.device), Snapshot(self.device, module)
         # For each micro-batch: its output's axes, its scalars' proof, and which of its results have a graph.
-        self._runs: list[tuple[Any, Proof, list[bool]]] = []
+        # The proof is None if each scalar is its own single term, which spares the second run the full trace.
+        self._runs: list[tuple[Any, Proof | None, list[bool]]] = []
         self.parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
         # A hook must be shown the whole gradient, and only if there is one. So then it is noted which ones have any.
         self._reached: set[Tensor] | None = set() if any(map(has_users_hook, self.parameters)) else None
         splitter.calls = None if self.scope is None else self.scope + 1
 
-    def _run(self, batch: Batch, xb: Any, is_trial: bool = False) -> tuple[Any, LossTrace]:
+    def _run(self, batch: Batch, xb: Any, is_trial: bool = False, follows_rows: bool = True) -> tuple[Any, LossTrace]:
         set_attributes(batch.state)
-        xb, trace = map_tensors(torch.clone, xb), LossTrace(follows_rows=True, is_trial=is_trial)
+        xb, trace = map_tensors(torch.clone, xb), LossTrace(follows_rows, is_trial)
         if self.module not in self.splitter.with_scalars:
             return self.call(xb), trace
         trace.add_rows((tensor, 1) for tensor in tensors_in(xb) if tensor.ndim)
         with trace.stage(BY_USER, is_model=True):
             return self.call(xb), trace
 
-    @staticmethod
-    def _scalars(output: Any, axes: Any, trace: LossTrace) -> Traced:
-        return Traced.of([t for t, axis in tensor_axes(axes, output) if not t.ndim and axis.dim is None], trace)
-
     def _prove(self, batch: Batch, axes: Any, traced: Traced) -> Proof:
         def run(rows: list[int]) -> Traced:
             some = take_samples(batch, rows)
             output, trace = self._run(some, some.xb, is_trial=True)
-            return self._scalars(output, axes, trace)
+            return Traced.of(_scalars_in(output, axes), trace)
 
         @contextmanager
         def aside() -> Iterator[None]:
@@ -163,7 +160,7 @@ class SplitCall:
             with splitter.first_run(self.module, self.call, batch), _dropping_graph():
                 output, trace = self._run(batch, batch.xb)
             axes = splitter.outputs.axes(self.module, self.call, batch, output)
-            traced = self._scalars(output, axes, trace)
+            traced = Traced.of(_scalars_in(output, axes), trace)
             if traced.terms and self.module not in splitter.with_scalars:
                 raise _HasScalars
             proof = self._prove(batch, axes, traced)
@@ -171,7 +168,8 @@ class SplitCall:
         results = _results(output, terms)
         if self._reached is not None:
             self._reached.update(results, leaves_behind(results))
-        self._runs.append((axes, proof, [result.requires_grad for result in results]))
+        is_simple = all(len(each) == 1 and each[0].guard == NO_GUARD for each in traced.terms)
+        self._runs.append((axes, None if is_simple else proof, [result.requires_grad for result in results]))
         nest = map_tensors(Tensor.detach, output)
         return Output(nest, axes, [[(each, batch.samples)] for each in terms]), [each.detach() for each in results]
 
@@ -245,8 +243,11 @@ class SplitCall:
         batch, (axes, proof, needs), leaves = self.batches[index], self._runs[index], iter(inputs)
         xb = map_tensors(lambda tensor: next(leaves) if tensor.requires_grad else tensor, batch.xb)
         with torch.enable_grad(), torch.autocast(self.device.type, self.autocast, enabled=self.autocast is not None):
-            output, trace = self._run(batch, xb)
-            results = _results(output, proof.weigh(self._scalars(output, axes, trace), batch.samples)[0])
+            output, trace = self._run(batch, xb, follows_rows=proof is not None)
+            if proof is None:
+                results = [*tensors_in(output), *_scalars_in(output, axes)]
+            else:
+                results = _results(output, proof.weigh(Traced.of(_scalars_in(output, axes), trace), batch.samples)[0])
         pairs = [pair for pair in zip(compress(results, needs), gradients, strict=True) if pair[1] is not None]
         del output, trace, results
         if not pairs:
@@ -269,11 +270,15 @@ class SplitCall:
 class _HasScalars(Exception):
     "The module must be traced."
 
+# %% ../../nbs/model/08_split_call.ipynb #9bf9ce8a
+def _scalars_in(output: Any, axes: Any) -> list[Tensor]:
+    return [tensor for tensor, axis in tensor_axes(axes, output) if not tensor.ndim and axis.dim is None]
+
 # %% ../../nbs/model/08_split_call.ipynb #a37eb5d1
 def _results(output: Any, terms: list[list[Term]]) -> list[Tensor]:
     return [*tensors_in(output), *(term.times(1) for each in terms for term in each)]
 
-# %% ../../nbs/model/08_split_call.ipynb #2019dd99
+# %% ../../nbs/model/08_split_call.ipynb #d5748cc0
 def _rebuilt(output: Output, results: Iterator[Tensor]) -> Output:
     "`output` with its next `results` in their places."
     nest = with_tensors(output.nest, results)

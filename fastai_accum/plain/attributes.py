@@ -6,6 +6,7 @@
 __all__ = ['Attributes', 'swapped', 'overridden', 'own_attributes', 'set_attributes', 'AttributeChanges']
 
 # %% ../../nbs/plain/06_attributes.ipynb #39d5c524
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -55,17 +56,24 @@ def set_attributes(attributes: Attributes) -> None:
     for owner, values in attributes:
         owner.__dict__.update(values)
 
-# %% ../../nbs/plain/06_attributes.ipynb #9922d03a
+# %% ../../nbs/plain/06_attributes.ipynb #6cd504aa
 class AttributeChanges:
-    "Finds the attributes of `owners` that have been set since it was made."
+    "Finds what has been set on `owners` since the last `mark`, less the first one's `ignored`."
 
     def __init__(self, owners: Iterable[Any], ignored: Sequence[str] = ()) -> None:
-        self._before = [(owner, {**vars(owner), **dict.fromkeys(ignored)}) for owner in owners]
-        self._ignored = ignored
+        self._owners, self._ignored = list(owners), ignored
+        self.mark()
+
+    def mark(self) -> None:
+        "Count from now on."
+        self._before = [vars(owner).copy() for owner in self._owners]
+        for name in self._ignored:
+            self._before[0][name] = None  # or an old prediction would be kept alive
 
     def found(self) -> Attributes:
         changes = [
-            (owner, {k: v for k, v in vars(owner).items() if v is not old.get(k) and k not in self._ignored})
-            for owner, old in self._before
+            (owner, {k: v for k, v in now.items() if v is not old.get(k) and k not in self._ignored})
+            for owner, now, old in zip(self._owners, map(vars, self._owners), self._before, strict=True)
+            if len(now) != len(old) or any(map(operator.is_not, now.values(), old.values()))
         ]
         return [(owner, values) for owner, values in changes if values]

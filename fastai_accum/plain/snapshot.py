@@ -7,9 +7,9 @@ __all__ = ['RandomState', 'is_users', 'Snapshot', 'leaving_no_trace']
 
 # %% ../../nbs/plain/07_snapshot.ipynb #8458491b
 import functools
+import marshal
 import math
 import operator
-import pickle
 import random
 import sys
 import sysconfig
@@ -32,29 +32,35 @@ from .budget import show_bytes
 from .problems import AccumulationWarning
 from .upstream import DisableTorchFunction, version
 
-# %% ../../nbs/plain/07_snapshot.ipynb #1652a519
-@functools.lru_cache(maxsize=8)
-def _shared(state: bytes) -> bytes:
-    return state
+# %% ../../nbs/plain/07_snapshot.ipynb #15fca75e
+_LATEST: dict[Any, Any] = {}
 
-# %% ../../nbs/plain/07_snapshot.ipynb #23b4b13b
+# %% ../../nbs/plain/07_snapshot.ipynb #4bc8d751
+def _shared(name: Any, state: Any) -> Any:
+    "`state`, or the equal one that was seen last under this name."
+    if _LATEST.get(name) != state:
+        _LATEST[name] = state
+    return _LATEST[name]
+
+# %% ../../nbs/plain/07_snapshot.ipynb #2a02a6c5
 class RandomState:
     "The state of Python's, NumPy's and torch's generators, on the CPU and on `device`."
 
-    __slots__ = ("_device", "_others", "_torch")
+    __slots__ = ("_device", "_numpy", "_python", "_torch")
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._others = device, _shared(pickle.dumps((random.getstate(), np.random.get_state())))
+        numpy: Any = np.random.get_state()
+        self._device, self._numpy = device, _shared("numpy", (numpy[0], numpy[1].tobytes(), *numpy[2:]))
+        self._python = _shared("python", marshal.dumps(random.getstate(), 2))  # an eighth of the tuple's size
         states = [torch.get_rng_state()]
         if device.type != "cpu":
             states.append(torch.get_device_module(device).get_rng_state(device))
-        self._torch = [_shared(state.numpy().tobytes()) for state in states]
+        self._torch = [_shared(index, state.numpy().tobytes()) for index, state in enumerate(states)]
 
     def restore(self, device: torch.device | None = None) -> None:
         "`device` is for a state that came from another process."
-        python, numpy = pickle.loads(self._others)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(marshal.loads(self._python))
+        np.random.set_state((self._numpy[0], np.frombuffer(self._numpy[1], np.uint32).tolist(), *self._numpy[2:]))
         on_cpu, *on_device = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self._torch)
         torch.set_rng_state(on_cpu)
         for state in on_device:
@@ -98,7 +104,7 @@ class _Variable:
     def __init__(self, read: Callable[[], Any], write: Callable[[Any], None]) -> None:
         self.read, self.write, self.saved = read, write, read()
 
-# %% ../../nbs/plain/07_snapshot.ipynb #3963f874
+# %% ../../nbs/plain/07_snapshot.ipynb #22386f9f
 class Snapshot:
     "The random state, and all the state of `models` and `code` but for parameters."
 

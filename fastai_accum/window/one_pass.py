@@ -8,6 +8,7 @@ __all__ = ['Feed', 'OnePass']
 # %% ../../nbs/window/09_one_pass.ipynb #541dc766
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fastcore.basics import noop
 from torch import Tensor
@@ -104,18 +105,17 @@ class OnePass(Window):
             runner.findings.forecast = replace(runner.findings.forecast, several=True)
         if self._kept is not None and self._start is not None and (self._may_replay or evidence.keeps_predictions):
             self._kept.append((batch, random_state, reading.own_proof or Proof(), proof))
-            owners = [
-                *runner.learn.model.modules(),
-                runner.learn,
-                *(each.callback for each in runner.events.around_loss()),
-            ]
-            self._changes = AttributeChanges(
-                [*owners, *(each.callback for each in runner.events.handlers("before_batch") if not each.keeps_time)],
-                SHOWN,
-            )
+            self._changes = self._changes or AttributeChanges(self._owners(), SHOWN)
+            self._changes.mark()
         else:
             self._kept = self._changes = None
         return reading.target_weight
+
+    def _owners(self) -> list[Any]:
+        "Where a callback may leave something for the next micro-batch."
+        learn, events = self.runner.learn, self.runner.events
+        handlers = [*events.around_loss(), *events.handlers("before_batch")]
+        return [learn, *learn.model.modules(), *(each.callback for each in handlers if not each.keeps_time)]
 
     def _go_backward(self, index: int, reading: Reading, terms: list[list[Term]], tokens: int) -> None:
         runner, batch, this = self.runner, reading.batch, self._pass
