@@ -1272,6 +1272,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.compiler_at_work': ( 'plain/upstream.html#compiler_at_work',
                                                                                                'fastai_accum/plain/upstream.py'),
+                                             'fastai_accum.plain.upstream.count_forward_hooks': ( 'plain/upstream.html#count_forward_hooks',
+                                                                                                  'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.gradient_hooks': ( 'plain/upstream.html#gradient_hooks',
                                                                                              'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.graph_number': ( 'plain/upstream.html#graph_number',

@@ -175,6 +175,16 @@ def test_an_output_that_pairs_samples_is_said_and_the_advice_works():
     assert accumulation_error(model, classes(), loss, [MicroBatch(4, modules="net")], 16) < EXACT
 
 
+def test_a_hook_that_a_model_installs_on_first_use_is_installed_once():
+    def forward(m, x):
+        if not getattr(m, "is_hooked", False):
+            m.net.register_forward_hook(lambda layer, inputs, output: 2 * output)
+            m.is_hooked = True
+        return m.net(x)
+
+    assert accumulation_error(Model(forward, net=mlp()), classes(), rmse, [MicroBatch(4)], 16) < EXACT
+
+
 def test_a_gradient_penalty_goes_through_a_split_call():
     def penalty(callback):
         x = callback.learn.x.detach().requires_grad_()

@@ -30,7 +30,7 @@ from torch.utils.data import Dataset
 from .attributes import own_attributes
 from .budget import show_bytes
 from .problems import AccumulationWarning
-from .upstream import DisableTorchFunction, version
+from .upstream import DisableTorchFunction, count_forward_hooks, version
 
 # %% ../../nbs/plain/07_snapshot.ipynb #15fca75e
 _LATEST: dict[Any, Any] = {}
@@ -121,6 +121,7 @@ class Snapshot:
         self._containers: list[tuple[Any, Any, Any]] = [(None, vars(each), dict(vars(each))) for each in shallow]
         self._variables: list[tuple[Any, _Variable]] = []
         self._tensors: list[tuple[Any, Tensor, int, Tensor | None]] = []
+        self._modules: list[tuple[nn.Module, dict[str, Any], int]] = []
         self._others: list[Callable[[], Any]] = []
         self._seen, self._spared = (
             {*map(id, shallow), *(id(part) for each in skipped for part in each.modules())},
@@ -140,7 +141,8 @@ class Snapshot:
             # A lazy module turns into another class on its first forward pass, which cannot be undone.
             if isinstance(value, nn.modules.lazy.LazyModuleMixin):
                 return ()
-            self._containers.append((root, vars(value), dict(vars(value))))
+            self._containers.append((root, vars(value), attributes := dict(vars(value))))
+            self._modules.append((value, attributes, count_forward_hooks(value)))
             for buffer in value.buffers(recurse=False):
                 self._seen.add(id(buffer))
                 self._save_tensor(root, buffer, math.inf)
@@ -189,6 +191,10 @@ class Snapshot:
 
     def restore(self) -> None:
         self._random.restore()
+        # Hooks stay, so a flag that says they are installed must stay too, or they would be installed again.
+        if any(count_forward_hooks(module) > hooks for module, _, hooks in self._modules):
+            for module, attributes, _ in self._modules:
+                attributes.update({k: v for k, v in vars(module).items() if v is True and k != "training"})
         for _, container, saved in self._containers:
             _refill(container, saved)
         for _, variable in self._variables:

@@ -6,7 +6,7 @@
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'compiler_at_work', 'version',
-           'own_call', 'gradient_hooks', 'FunctionMode']
+           'own_call', 'count_forward_hooks', 'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
@@ -54,6 +54,10 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
     "What calling `module` does now, hooks included."
     call: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or module._call_impl
     return call
+
+# %% ../../nbs/plain/01_upstream.ipynb #1f6513cb
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 # %% ../../nbs/plain/01_upstream.ipynb #bc408054
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
