@@ -7,175 +7,221 @@ __all__ = ['AccumulationCheck']
 
 # %% ../nbs/03_check.ipynb #4a59ea63
 import math
-from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, pairwise
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import starmap
 
 import torch
-import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import MixHandler
 from fastai.callback.training import GradientAccumulation
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastcore.basics import patch
-from torch import Tensor
 
 from .accumulate import AccumulateGradients
-from .batch.joining import RaggedError, join
-from .batch.nests import map_leaves
-from .batch.rows import samples_in, take_rows
-from .fit.gathering import batch_size
+from .distributed.ddp import find_wrapper
+from .fit.shards import distributed_trainer
 from .fit.stages import WindowCallback
 from .loss.denominators import DEFAULT_IGNORE_INDEX
 from .loss.stock import loss_setting
-from .measure.rehearsal import Rehearsal, gradient_callbacks
-from .plain.determinism import NoDropout
+from fastai_accum.measure.rehearsal import (
+    Rehearsal,
+    Update,
+    followers,
+    gradient_callbacks,
+    length_of,
+    same_shuffle_afterwards,
+)
+from .measure.reloading import Epoch, Reloaded, epoch_of
+from .micro_batch import MicroBatch
+from .model.state import recurrent_cores
+from .plain.devices import device_of
 from .plain.meter import unless_out_of_memory
 from .plain.problems import plural
 from .plain.snapshot import leaving_no_trace
 from .plain.tolerances import tolerance
+from .window.events import LOSS_EVENTS, Events
 
-# %% ../nbs/03_check.ipynb #c317fbf6
+# %% ../nbs/03_check.ipynb #43c5ba86
 @dataclass(frozen=True, repr=False)
 class AccumulationCheck:
     "What `check_accumulation` found."
 
-    error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters, which is the error of an SGD update
+    error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters: of the first update that is off, or else the largest
     exact: bool  # Whether that is below 1e-9 in float64, 1e-5 in float32 or 3e-2 in half precision
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
     route: str = ""  # The route that the window took, its verdict, and why
+    not_covered: list[str] = field(default_factory=list)  # What the comparison cannot speak for
 
     def __repr__(self) -> str:
         verdict = f"{'Exact' if self.exact else 'Not exact'}: error {self.error:.2g}, {self.compared}."
-        return "\n- ".join([f"{verdict}\n{self.route}".strip(), *self.causes])
+        limits = f"\nNot covered: {'; '.join(self.not_covered)}." * bool(self.not_covered)
+        return "\n- ".join([f"{verdict}\n{self.route}".strip(), *self.causes]) + limits
 
-# %% ../nbs/03_check.ipynb #83e4fb46
-def _unshuffled(dl: Any, size: int) -> Any:
-    if isinstance(dl, DataLoader):
-        return dl.new(bs=size, shuffle=False, drop_last=False)
-    return torch.utils.data.DataLoader(dl.dataset, size, collate_fn=dl.collate_fn)
-
-# %% ../nbs/03_check.ipynb #6bb1911a
-def _pad_alike(batches: list[Any], ignore_index: int) -> list[Any]:
-    "Pad on the right to one shape: targets with `ignore_index`, inputs with 0."
-
-    def pad(value: int, tensor: Any, *others: Any) -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        gaps = [max(other.shape[dim] for other in others) - tensor.shape[dim] for dim in range(1, tensor.ndim)]
-        return F.pad(tensor, [side for gap in reversed(gaps) for side in (0, gap)], value=value)
-
-    inputs, targets = [batch[:-1] for batch in batches], [batch[-1:] for batch in batches]
-    return [
-        (*map_leaves(partial(pad, 0), xb, *inputs), *map_leaves(partial(pad, ignore_index), yb, *targets))
-        for xb, yb in zip(inputs, targets, strict=True)
-    ]
-
-# %% ../nbs/03_check.ipynb #37480b83
-def _other_split(batches: list[Any], samples_at_once: int) -> list[Any]:
-    "The same samples in micro-batches of another size: smaller, unless they are single already."
-    whole, size = join(batches), samples_at_once // 2 or 2
-    return [take_rows(whole, slice(start, start + size)) for start in range(0, samples_in(whole), size)]
-
-# %% ../nbs/03_check.ipynb #be81717a
-def _error(ours: list[Tensor], reference: list[Tensor]) -> float:
-    gap = math.hypot(*(float((a.double() - b.double()).norm()) for a, b in zip(ours, reference, strict=True)))
-    length = math.hypot(*(float(b.double().norm()) for b in reference))
+# %% ../nbs/03_check.ipynb #7e167cbf
+def _error(ours: Update, reference: Update) -> float:
+    gap = length_of(a.double() - b.double() for a, b in zip(ours.gradient, reference.gradient, strict=True))
+    length = length_of(part.double() for part in reference.gradient)
     return gap / length if length else math.inf if gap else 0.0
 
-# %% ../nbs/03_check.ipynb #5979a32b
-def _stock_causes(learn: Learner, stock: Any, others: list[Callback], batches: list[Any]) -> list[str]:
-    "Why fastai's own accumulation is off, from what ours finds in the same window."
-    ours = Rehearsal(learn, [*others, AccumulateGradients(n_batches=len(batches))], batches)
-    fix, samples = "use AccumulateGradients", sum(map(samples_in, batches))
-    causes = list(ours.warnings.given.values())
-    if samples != stock.n_acc:
-        causes.append(f"GradientAccumulation divides by n_acc={stock.n_acc}, but the window holds {samples}: {fix}.")
-    if "sum" in ours.kinds:
-        causes.append(f"GradientAccumulation divides a sum-reduced loss as if it were a mean: {fix}.")
-    if "ratio" in ours.kinds:
-        causes.append(
-            "GradientAccumulation weighs batches by samples, but the loss divides by unignored tokens or class "
-            f"weights: {fix}."
+# %% ../nbs/03_check.ipynb #782c5776
+class _Comparison:
+    "The learner's first updates, as it is set up and under the reference."
+
+    def __init__(self, learn: Learner, epoch: Epoch, callbacks: list[Callback]) -> None:
+        self.learn, self.epoch, self.callbacks = learn, epoch, callbacks
+        self.stock = [callback for callback in callbacks if isinstance(callback, GradientAccumulation)]
+        self.ours = [callback for callback in callbacks if isinstance(callback, WindowCallback)]
+        self.others = [callback for callback in callbacks if callback not in self.stock + self.ours]
+        self.real = Rehearsal(learn, callbacks, Reloaded(epoch, [[index] for index in range(len(epoch.dl))]), count=2)
+        first, *later = self.real.updates or [None]
+        # Stock accumulation may carry a window on into the next epoch.
+        self.updates = (
+            [first, *(each for each in later if not each.epoch or each.batches == first.batches)] if first else []
         )
-    return causes
 
-# %% ../nbs/03_check.ipynb #0e64b174
-def _rehearse_window(learn: Learner, callbacks: list[Callback]) -> Rehearsal:
-    "One window as configured, on batches that can be joined."
-    dl = learn.dls.train
-    window = Rehearsal(learn, callbacks, dl)
-    try:
-        join([take_rows(batch, slice(0)) for batch in window.batches])
-    except RaggedError:  # each batch was padded to a length of its own
-        samples = sum(map(samples_in, window.batches))
-        if batch_size(dl):
-            # Only the loader knows how to pad them together.
-            with leaving_no_trace(next(learn.model.parameters()).device):
-                whole = next(iter(_unshuffled(dl, samples)))
-            stops = list(accumulate(map(samples_in, window.batches)))
-            batches = [take_rows(whole, slice(*rows)) for rows in pairwise([0, *stops]) if rows[0] < samples_in(whole)]
-        else:
-            ignored = loss_setting(learn.loss_func, "ignore_index")
-            batches = _pad_alike(window.batches, DEFAULT_IGNORE_INDEX if ignored is None else ignored)
-        return Rehearsal(learn, callbacks, batches)
-    return window
+    def _twins(self, batches: int) -> list[Callback]:
+        return [*self.others, *filter(None, (callback._for_reference(batches) for callback in self.ours))]
 
-# %% ../nbs/03_check.ipynb #087c664a
+    def reference(self) -> Rehearsal:
+        windows = [update.batches for update in self.updates if not update.epoch]
+        # As many as the epoch has, so that its progress is the same.
+        windows += (
+            windows[:1]
+            * (math.ceil(len(self.epoch.dl) / len(windows[0])) - len(windows))
+            * (not self.updates[-1].epoch)
+        )
+        return Rehearsal(self.learn, self._twins(1), Reloaded(self.epoch, windows), len(self.updates), self.updates)
+
+    def other_split(self) -> Rehearsal:
+        "The first update in micro-batches of another size: smaller, unless they are single already."
+        window = self.updates[0].batches
+        if splitting := next((each for each in self.ours if isinstance(each, MicroBatch)), None):
+            size = self.real.runner.findings.splitter.size if self.real.runner else None
+            callbacks = [each for each in self._twins(2) if not isinstance(each, AccumulateGradients)]
+            return Rehearsal(
+                self.learn, [*callbacks, splitting._resized((size or 1) // 2 or 2)], Reloaded(self.epoch, [window])
+            )
+        pieces = self.epoch.in_pieces(window, self.epoch.samples(window[:1]) // 2 or 2)
+        callbacks = self._twins(len(pieces))
+        if not any(isinstance(each, AccumulateGradients) for each in callbacks):
+            callbacks.append(AccumulateGradients(n_batches=len(pieces)))
+        return Rehearsal(self.learn, callbacks, pieces)
+
+    def _stock_causes(self, ours: Rehearsal) -> list[str]:
+        fix, samples, n_acc = (
+            "use AccumulateGradients",
+            self.epoch.samples(self.updates[0].batches),
+            self.stock[0].n_acc,
+        )
+        kinds = ours.runner.findings.kinds if ours.runner else set()
+        causes = [
+            (samples != n_acc, f"divides by n_acc={n_acc}, but the window holds {samples}"),
+            ("sum" in kinds, "divides a sum-reduced loss as if it were a mean"),
+            ("ratio" in kinds, "weighs batches by samples, but the loss divides by unignored tokens or class weights"),
+        ]
+        return [f"GradientAccumulation {cause}: {fix}." for holds, cause in causes if holds]
+
+    def causes(self) -> list[str]:
+        "Those of fastai's own accumulation come from what ours finds in the same window."
+        ours, window = self.real, self.updates[0].batches
+        if self.stock:
+            callbacks = [*self.others, AccumulateGradients(n_batches=len(window))]
+            ours = Rehearsal(self.learn, callbacks, Reloaded(self.epoch, [[index] for index in range(window[-1] + 1)]))
+        causes = [message for topic, message in ours.warnings.given.items() if topic != "rounding"]
+        causes += self._stock_causes(ours) if self.stock else []
+        runner, by_splitting = ours.runner, "load the large batch and use MicroBatch()"
+        if runner and runner.batchnorm.layers and not runner.batchnorm.options.exact:
+            causes.append(
+                "AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them."
+            )
+        if self.real.is_random or self.epoch.is_random:
+            causes.append(
+                "The model, the loss, a callback or the collator draws random numbers that could not be made equal, "
+                "and a split draws others. That does no harm in training. Switch them off to check the rest."
+            )
+        if (
+            window[1:]
+            and runner
+            and (recurrent_cores(self.learn.model) or runner.findings.splitter.examinations.carries_state)
+        ):
+            causes.append(f"The model carries state from one batch to the next: {by_splitting}.")
+        if self.epoch.is_ragged and not causes:
+            causes.append(
+                "The large batch is padded or packed to another length than the small ones, and the model or the loss "
+                f"depends on that. Mask the padding and pad on the right, or {by_splitting}."
+            )
+        return causes
+
+# %% ../nbs/03_check.ipynb #fb9285ba
+def _not_covered(learn: Learner, comparison: _Comparison, has_reference: bool) -> list[str]:
+    events = (*LOSS_EVENTS, "before_fit", "before_epoch", "before_batch", "after_step", "after_batch")
+    acting = [each.callback for event in events for each in Events(learn).handlers(event) if each.is_users]
+    mixing = [callback for callback in learn.cbs if isinstance(callback, MixHandler)]
+    left_out = dict.fromkeys(type(each).__name__ for each in [*acting, *mixing] if each not in comparison.callbacks)
+    has_dropout = any(isinstance(getattr(module, "p", None), float) for module in learn.model.modules())
+    limits = [
+        (True, "later batches and the optimizer"),
+        (comparison.real.has_noise or has_dropout, "dropout and other noise, which were made equal"),
+        (left_out, f"{', '.join(left_out)}, which did not run"),
+        (distributed_trainer(learn) or find_wrapper(learn.model), "the other processes"),
+        (
+            comparison.epoch.is_joined,
+            "the loader's own large batch, which could not be had, so its small ones were joined",
+        ),
+        (not has_reference, "a fault that both splits share"),
+    ]
+    return [str(limit) for holds, limit in limits if holds]
+
+# %% ../nbs/03_check.ipynb #d883ca66
+def _judge(comparison: _Comparison) -> AccumulationCheck:
+    epoch, real, reference = comparison.epoch, comparison.real, None
+    if not comparison.updates:
+        if not comparison.stock or not epoch.has(0):
+            raise ValueError(
+                "A whole epoch made no update. Check that the loader yields batches with unignored targets."
+            )
+        cause = "GradientAccumulation makes no update in a whole epoch: use AccumulateGradients."
+        return AccumulationCheck(1.0, False, [cause], "against the epoch as one batch")
+    with unless_out_of_memory():
+        reference = comparison.reference()
+    against = "one batch each" if reference else "another split, since one batch did not fit"
+    not_covered = _not_covered(comparison.learn, comparison, has_reference=reference is not None)
+    reference = reference or comparison.other_split()
+    pairs = list(zip(comparison.updates, reference.updates, strict=False))
+    samples = max(epoch.samples(update.batches) for update, _ in pairs)
+    dtypes = {reference.loss_dtype, *(part.dtype for part in pairs[0][1].gradient)}
+    dtypes |= {torch.float16 for callback in comparison.callbacks if isinstance(callback, MixedPrecision)}
+    errors, allowed = list(starmap(_error, pairs)), tolerance(*dtypes).update
+    error = next((each for each in errors if not each < allowed), max(errors))
+    if not error < allowed:
+        unknown = (
+            "A callback, or a layer in a way that was not seen, depends on the batch's size or on its other samples."
+        )
+        rounding = "Probably rounding, grown through a deep model. Check in float64 to be sure."
+        causes = comparison.causes() or [rounding if error < 1e-3 and torch.float32 in dtypes else unknown]
+    elif samples < 2:
+        causes = ["An update holds a single sample, so nothing was compared. Give a larger window or batch."]
+    elif not any(length_of(update.gradient) for _, update in pairs):
+        causes = ["The gradient is zero, so nothing was compared. Check that some parameter is trained."]
+    else:
+        causes = []
+    compared = f"for {plural(len(pairs), 'update')} of {plural(samples, 'sample')} against {against}"
+    return AccumulationCheck(
+        error, not causes, causes, compared, real.runner.findings.verdict if real.runner else "", not_covered
+    )
+
+# %% ../nbs/03_check.ipynb #d4c92820
 @patch  # type: ignore[untyped-decorator]
 def check_accumulation(self: Learner) -> AccumulationCheck:
-    "Compare one window's gradient with that of the same samples as one batch. Changes nothing."
+    "Compare two updates' gradients with those of the loader's own large batches. Changes nothing."
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
-    stock = [callback for callback in callbacks if isinstance(callback, GradientAccumulation)]
-    ours = [callback for callback in callbacks if isinstance(callback, WindowCallback)]
-    others = [callback for callback in callbacks if callback not in stock + ours]
-    one_batch = [twin for callback in ours if (twin := callback._for_reference(1))]
-    with NoDropout():
-        window = _rehearse_window(self, callbacks)
-        samples = sum(map(samples_in, window.batches))
-        if window.gradient is None:
-            if not stock or not samples:
-                raise ValueError(
-                    "A whole epoch made no update. Check that the loader yields batches with unignored targets."
-                )
-            cause = f"GradientAccumulation makes no update in an epoch of {samples} samples: use AccumulateGradients."
-            return AccumulationCheck(1.0, False, [cause], "against the epoch as one batch")
-        compared = f"for {plural(samples, 'sample')} against one batch"
-        reference = None
-        with unless_out_of_memory():
-            reference = Rehearsal(self, others + one_batch, [join(window.batches)])
-        if reference is None:
-            split = _other_split(window.batches, window.samples_at_once)
-            again = [twin for callback in ours if (twin := callback._for_reference(len(split)))]
-            if not any(isinstance(twin, AccumulateGradients) for twin in again):
-                again.append(AccumulateGradients(n_batches=len(split)))
-            reference = Rehearsal(self, others + again, split)
-            compared = f"for {plural(samples, 'sample')} against another split, since one batch did not fit"
-        assert reference.gradient is not None
-        gap = _error(window.gradient, reference.gradient)
-        dtypes = {reference.loss_dtype, *(gradient.dtype for gradient in reference.gradient)}
-        dtypes |= {torch.float16 for callback in callbacks if isinstance(callback, MixedPrecision)}
-        if gap < tolerance(*dtypes).update:
-            return AccumulationCheck(gap, True, [], compared, window.verdict)
-        causes = [message for topic, message in window.warnings.given.items() if topic != "rounding"]
-        if stock:
-            causes += _stock_causes(self, stock[0], others, window.batches)
-    if window.has_sliding_statistics:
-        causes.append("AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them.")
-    if window.is_random:
-        causes.append("The model or the loss draws random numbers other than dropout masks, and a split draws others.")
-    if window.carries_state:
-        causes.append("The model carries state from one batch to the next: load the large batch and use MicroBatch().")
-    unknown = "A layer or a callback mixes the samples of a batch, or depends on its size or padding."
-    rounding = "Probably rounding, grown through a deep model. Check in float64 to be sure."
-    return AccumulationCheck(
-        gap,
-        False,
-        causes or [rounding if gap < 1e-3 and torch.float32 in dtypes else unknown],
-        compared,
-        window.verdict,
-    )
+    ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None
+    with same_shuffle_afterwards(self.dls.train), leaving_no_trace(device_of(self.model)):
+        epoch = epoch_of(self.dls.train, DEFAULT_IGNORE_INDEX if ignored is None else ignored)
+        if following := followers(self):
+            with suppress(AttributeError):  # one of them reads what only a real fit has, such as the recorder
+                comparison = _Comparison(self, epoch, [each for each in self.cbs if each in (*callbacks, *following)])
+        return _judge(comparison or _Comparison(self, epoch, callbacks))

@@ -16,8 +16,8 @@ from fastai.losses import BaseLoss
 from fastcore.basics import patch
 from torch import Tensor
 
+from .batch.axes import count_samples
 from .batch.nests import map_tensors, tensors_in
-from .batch.rows import count_samples, take_rows
 from .batchnorm.layers import batchnorm_layers, uses_batch_statistics
 from .distributed.replicas import Replicas
 from .fit.loop import Loop
@@ -61,7 +61,7 @@ def per_sample_grads(
         if isinstance(loss_func, BaseLoss):  # its cast to a tensor subclass cannot pass through torch.func
             stack.enter_context(swapped(loss_func, _contiguous=lambda x: x.transpose(loss_func.axis, -1).contiguous()))
         for start in range(0, samples, chunk):
-            rows = [tensor for tensor in tensors_in(take_rows(batch, slice(start, start + chunk))) if tensor.ndim]
+            rows = [tensor[start : start + chunk] for tensor in tensors_in(batch) if tensor.ndim]
             for name, part in each(parameters, rows).items():
                 gradients[name][start : start + chunk] = part
     return gradients
@@ -142,11 +142,20 @@ class GradientNoiseScale(WindowCallback):
                     if parameter.requires_grad:
                         hooks.enter_context(parameter.register_hook(estimate.note))
 
+        def check_route() -> None:
+            if reason := loop.runner.findings.splitter.whole.get(self.learn.model):
+                loop.warnings.once(
+                    "noise",
+                    f"GradientNoiseScale gives no estimate, since {reason}, so a micro-batch has no gradient of its "
+                    "own. The updates are exact. Remove the callback.",
+                )
+
         with hooks:
             watch_parameters()
             yield Part(
                 begin_pass=estimate.begin_pass,
                 went_backward=estimate.went_backward,
                 gradient_is_complete=estimate.finish,
+                after_window=check_route,
                 model_changed=watch_parameters,
             )

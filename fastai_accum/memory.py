@@ -19,9 +19,11 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
+from .batch.axes import first_stray
 from .batch.nests import tensors_in
-from .batch.rows import samples_in, take_rows
+from .batch.rows import loaded, take_samples
 from .checkpointing import CheckpointActivations
+from .fit.loaders import batch_size
 from .fit.sizing import WHAT_TO_TRY
 from .measure.footprint import Footprint
 from .measure.rehearsal import first_batch, gradient_callbacks
@@ -117,7 +119,7 @@ def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, i
 
 # %% ../nbs/09_memory.ipynb #4e87b658
 def _forecasts(learn: Learner, callbacks: list[Callback]) -> dict[str, int]:
-    quarter = math.ceil(samples_in(first_batch(learn)) / 4)
+    quarter = math.ceil(loaded(first_batch(learn), batch_size(learn.dls.train)).samples / 4)
     techniques: dict[str, tuple[Callback, int]] = {
         f"MicroBatch({quarter})": (MicroBatch(quarter), 2),
         "CheckpointActivations()": (CheckpointActivations(), 2),
@@ -153,14 +155,18 @@ def memory_report(
         [(phase, footprint.resident + size) for phase, size in footprint.usage.timeline],
     )
 
-# %% ../nbs/09_memory.ipynb #4a875331
+# %% ../nbs/09_memory.ipynb #83d1ec91
 @patch  # type: ignore[untyped-decorator]
 def bs_find(
     self: Learner,
     memory: int | str | None = None,  # Bytes, or text such as "2GB"; None is the whole GPU, or half a CPU's memory
 ) -> int:
     "The largest batch that trains within `memory` at once, up to the size of the training set."
-    batch, device = first_batch(self), next(self.model.parameters()).device
+    batch, device = loaded(first_batch(self), batch_size(self.dls.train)), next(self.model.parameters()).device
+    if stray := first_stray(batch.axes):
+        raise ValueError(
+            f"bs_find repeats samples, but the batch holds {stray}, which has no row for each. Try memory_report at a few batch sizes."
+        )
     budget = math.inf if memory is None else read_bytes(memory)
     if memory is None and device.type == "cpu":
         budget = host_memory() / 2
@@ -171,13 +177,14 @@ def bs_find(
     ]
 
     def cost(size: int) -> float:
-        larger = take_rows(batch, [row % samples_in(batch) for row in range(size)])
+        copies = take_samples(batch, [row % batch.samples for row in range(size)])
+        larger = *copies.xb, *copies.yb
         with unless_out_of_memory():
             return Footprint(self, callbacks, [larger] * 2).peak + bytes_in(tensors_in(larger), device)
         return math.inf
 
     dl = self.dls.train
-    if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * samples_in(batch))):
+    if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * batch.samples)):
         limit = "the device" if budget == math.inf else show_bytes(budget)
         raise ValueError(f"Not even one sample fits {limit}. {WHAT_TO_TRY}")
     return size

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from fastai.callback.core import Callback
 
 from .accumulate import AccumulateGradients
+from .fit.large_batch import Split
 from .fit.plan import Plan
 from .fit.splitting import SplitOptions, Splitting
 from .fit.stages import WindowCallback
@@ -19,7 +20,7 @@ from .plain.budget import read_bytes
 from .plain.problems import whole_number
 from .window.objective import Rescale, read_rescale
 
-# %% ../nbs/05_micro_batch.ipynb #da022fcf
+# %% ../nbs/05_micro_batch.ipynb #fa478d38
 class MicroBatch(WindowCallback):
     "Split each batch into micro-batches, and make the update that the whole batch would give."
 
@@ -29,6 +30,7 @@ class MicroBatch(WindowCallback):
     _n_tokens: int | None = None
     _modules: Any = None
     _rescale: Rescale = "auto"
+    _split: Split | None = None
 
     def __init__(
         self,
@@ -40,6 +42,7 @@ class MicroBatch(WindowCallback):
         n_tokens: int | None = None,  # With `pad_idx`, in place of `size`: positions at a time, padding included
         modules: Any = "auto",  # The parts to split, as modules, classes or names; the rest sees the whole batch
         rescale: Rescale = "auto",  # "auto", "samples", or a function `f(pred, *yb)` that gives the loss's denominator
+        split: Split | None = None,  # `split(batch, size)` gives micro-batches, for a layout that cannot be told
     ) -> None:
         self._size = None if size == "auto" else whole_number('size, unless it is "auto",', size)
         self._memory = None if memory is None else read_bytes(memory)
@@ -57,15 +60,21 @@ class MicroBatch(WindowCallback):
         self._modules = None if isinstance(modules, str) and modules == "auto" else modules
         if modules is None or (self._modules is not None and (whole_loss is False or pad_idx is not None)):
             raise ValueError('modules must name parts of the model, without whole_loss=False or pad_idx, or be "auto".')
-        self._rescale = read_rescale(rescale)
+        if split is not None and (not callable(split) or pad_idx is not None or self._modules is not None):
+            raise ValueError("split must be a function split(batch, size), without pad_idx or modules.")
+        self._rescale, self._split = read_rescale(rescale), split
         self.micro_size = self._size  # The size that the latest training batch was split by
 
     def _share(self, is_fit: bool) -> Plan:
         options = SplitOptions(
-            self._size, self._memory, self._n_tokens, self._pad_idx, self._whole_loss, self._modules,
+            self._size, self._memory, self._n_tokens, self._pad_idx, self._whole_loss, self._modules, self._split,
             on_size=lambda size: vars(self).update(micro_size=size),
         )  # fmt: skip
         return Plan(source=partial(Splitting, options=options), rescale=self._rescale)
+
+    def _resized(self, size: int) -> "MicroBatch":
+        modules = "auto" if self._modules is None else self._modules
+        return MicroBatch(size, modules=modules, rescale=self._rescale, split=self._split)
 
     def _for_reference(self, batches: int) -> Callback | None:
         return None if self._rescale == "auto" else AccumulateGradients(n_batches=batches, rescale=self._rescale)

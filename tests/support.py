@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 from functools import partial
 from itertools import accumulate
 
@@ -12,7 +13,7 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
 from torch import nn
 
-from fastai_accum import AccumulateGradients
+from fastai_accum import AccumulateGradients, AccumulationWarning
 
 EXACT = 1e-9
 EXACT_FLOAT32 = 1e-5
@@ -96,6 +97,14 @@ def trained_pair(model, data, loss, cbs=None, bs=4, window=16, shared=list, fit=
 
 def accumulation_error(model, *args, **kwargs):
     return error(*trained_pair(model, *args, **kwargs), model)
+
+
+def said(function, *args, **kwargs):
+    "What the call gave, and the messages of our warnings."
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = function(*args, **kwargs)
+    return result, [str(each.message) for each in caught if each.category is AccumulationWarning]
 
 
 def recorded_losses(learn):

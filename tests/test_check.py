@@ -69,7 +69,7 @@ def test_a_coupled_loss_is_named():
 def test_noise_and_carried_state_are_named():
     class Noisy(ClassesFirst):
         def forward(self, x):
-            return super().forward(x + randn(1))
+            return super().forward(x + random.random())
 
     assert (
         "random numbers"

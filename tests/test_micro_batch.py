@@ -138,20 +138,26 @@ def with_side_term(reduce, bs, *cbs):
     return learn
 
 
-@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
-@pytest.mark.parametrize("bs, filling", [(16, lambda: MicroBatch(5)), (4, lambda: AccumulateGradients(16))])
-def test_a_term_read_off_the_model_keeps_its_gradient_or_warns(bs, filling, reduce):
+@pytest.mark.parametrize(
+    "reduce, bs, filling",
+    [
+        *((reduce, 4, lambda: AccumulateGradients(16)) for reduce in (torch.mean, torch.sum)),
+        *((reduce, 16, lambda: MicroBatch(5)) for reduce in (torch.mean, torch.sum, torch.std)),
+        (torch.mean, 16, lambda: MicroBatch(4, whole_loss=True)),
+    ],
+)
+def test_a_term_read_off_the_model_keeps_its_gradient(reduce, bs, filling):
     start, ours, reference = (
         torch.manual_seed(0) and with_side_term(reduce, *rest) for rest in ([16], [bs, filling()], [16])
     )
     for learn in ours, reference:
-        learn.dls.valid = reference.dls.valid if reduce is torch.sum else learn.dls.valid  # a sum grows with its batch
         learn.fit(2, 0.01)
     assert_same(ours, reference, start.model)
-    with pytest.warns(AccumulationWarning, match="did not return"):
-        with_side_term(torch.std, bs, filling()).fit(1)
-    with pytest.raises(ValueError, match="did not return"):
-        with_side_term(torch.mean, 16, MicroBatch(4, whole_loss=True)).fit(1)
+
+
+def test_a_term_read_off_the_model_that_does_not_add_up_is_said():
+    with pytest.warns(AccumulationWarning, match="`std`.*MicroBatch"):
+        with_side_term(torch.std, 4, AccumulateGradients(16)).fit(1)
 
 
 def test_turning_the_whole_loss_off_warns():

@@ -165,14 +165,11 @@ def test_named_modules_with_exact_batchnorm_called_twice(checkpoints):
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict())
 
 
-def test_an_output_that_pairs_samples_is_said_and_the_advice_works():
+@pytest.mark.parametrize("options", [{}, {"whole_loss": True}, {"modules": "net"}])
+def test_an_output_that_pairs_samples(options):
     model = Model(lambda m, x: m.net(x) @ m.net(x.flip(1)).T, net=mlp())
     loss = lambda pred, y: F.cross_entropy(pred, torch.arange(len(y)))  # noqa: E731
-    with pytest.warns(AccumulationWarning, match="modules="):
-        learner(model, classes(), 16, loss, [MicroBatch(4)]).fit(1)
-    with pytest.raises(ValueError, match="modules="):
-        learner(model, classes(), 16, loss, [MicroBatch(4, whole_loss=True)]).fit(1)
-    assert accumulation_error(model, classes(), loss, [MicroBatch(4, modules="net")], 16) < EXACT
+    assert accumulation_error(model, classes(), loss, [MicroBatch(4, **options)], 16) < EXACT
 
 
 def test_a_hook_that_a_model_installs_on_first_use_is_installed_once():

@@ -6,7 +6,7 @@
 __all__ = ['BatchNormOptions', 'WindowBatchNorm']
 
 # %% ../../nbs/batchnorm/02_window.ipynb #e65d3aaf
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -120,10 +120,18 @@ class WindowBatchNorm:
     def needs_replay(self) -> bool:
         return self.options.exact and any(map(uses_batch_statistics, self.layers))
 
-    def begin_window(self, micro_batches: float, samples: int, within: Sequence[nn.Module] = ()) -> None:
-        "About so many `micro_batches` of `samples` will go through the model, or through the parts `within`."
+    def begin_window(self, micro_batches: float) -> None:
+        "About so many `micro_batches` will go through the model."
         self._is_active, self.position.micro_batches = micro_batches > 1, micro_batches
-        inside = {layer for module in within for layer in module.modules()} or self._names
+
+    @property
+    def has_stock_layers(self) -> bool:
+        "That normalise over whatever batch they are given."
+        return any(layer not in self.layers and uses_batch_statistics(layer) for layer in self._names)
+
+    def warn_of_stock_layers(self, samples: int, within: Iterable[nn.Module] | None = None) -> None:
+        "Micro-batches of `samples` go through the model, or through the parts `within`."
+        inside = self._names if within is None else {layer for module in within for layer in module.modules()}
         others = {
             name: layer
             for layer, name in self._names.items()
@@ -195,10 +203,10 @@ class WindowBatchNorm:
             else:
                 site.clear()
 
-    def forget(self, scope: int) -> None:
-        "The first micro-batch of a split call is thrown away."
+    def forget(self, scope: int, micro_batches: int = 1) -> None:
+        "The first `micro_batches` of a split call are thrown away."
         for _, site in self._sites(scope):
-            if len(site.rows) == 1:  # in a later pass of exact mode, its row is swapped anyway
+            if len(site.rows) <= micro_batches:  # in a later pass of exact mode, their rows are swapped anyway
                 site.clear()
 
     def wants_another_pass(self, dtype: torch.dtype) -> bool:

@@ -46,10 +46,11 @@ _ROW_WISE = _RANDOM | names(
     logical_not isnan isinf isfinite long int bool zeros_like ones_like full_like empty_like zeros ones empty full
     new_zeros new_ones new_empty new_full broadcast_tensors broadcast_to expand expand_as one_hot pad
     T mT t transpose permute movedim swapaxes squeeze unsqueeze sum mean prod max min amax amin argmax argmin any all
-    std var norm linalg_norm linalg_vector_norm logsumexp count_nonzero topk chunk split unbind stack
+    std var norm linalg_norm linalg_vector_norm logsumexp count_nonzero topk stack
     cosine_similarity pairwise_distance matmul mm bmm"""
 )
-_DIM_AT = dict.fromkeys(names("softmax log_softmax cumsum gather scatter flip cat concat"), 1) | {"normalize": 2}
+_DIM_AT = dict.fromkeys(names("softmax log_softmax cumsum gather scatter flip cat concat unbind"), 1)
+_DIM_AT |= dict.fromkeys(names("normalize chunk split"), 2)
 _RESHAPES = names("view reshape flatten unflatten view_as reshape_as")
 _LAYERS = names(
     """block linear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm
@@ -121,10 +122,10 @@ def _reshaped(call: Origin, dim: int, layout: Layout) -> Layout:
         raise Unproved(f"`{call.name}` cuts across the samples")
     return layout._replace(blocks=blocks)
 
-# %% ../../nbs/loss/06_layouts.ipynb #daaae990
+# %% ../../nbs/loss/06_layouts.ipynb #f91ed187
 def _acts_across_samples(call: Origin, name: str, layout: Layout, ndim: int) -> bool:
     kwargs, at = call.kwargs or {}, _DIM_AT[name]
-    default = {"normalize": 1, "cat": 0, "concat": 0}.get(name)
+    default = {"normalize": 1, "cat": 0, "concat": 0, "chunk": 0, "split": 0, "unbind": 0}.get(name)
     dims = call.args[at:] if name == "flip" else call.args[at : at + 1]
     given = [*dims, *(kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs)] or [default]
     flat = [dim for each in given for dim in (each if isinstance(each, list | tuple) else [each])]
@@ -153,7 +154,7 @@ def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout], sampl
             raise Unproved(f"`{name}` mixes the samples", is_coupled=True)
         return _aligned(call, [layout._replace(dim=0) for layout in layouts]) if rows else Layout(dim)
     if name in _DIM_AT and rows and _acts_across_samples(call, name, layouts[0], len(rows[0].shape)):
-        raise Unproved(f"`{name}` works across the samples", is_coupled=name not in ("cat", "concat"))
+        raise Unproved(f"`{name}` works across the samples", is_coupled=name not in ("cat", "concat", "unbind"))
     if name in _ROW_WISE or name in _DIM_AT or (name == "where" and len(call.args) + len(call.kwargs or ()) == 3):
         return _aligned(call, layouts) if rows else Layout(dim)
     raise Unproved(f"`{call.name}` is not known to keep the samples apart")

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .layouts import Unproved, follow_samples
 from .origins import Origin
-from .terms import Count, Kind, Term, nonzero, total
+from .terms import Count, Kind, Term, nonzero, worth
 from .trace import LossTrace, terms_of
 from ..plain.determinism import trial_mode
 from ..plain.meter import is_out_of_memory
@@ -85,16 +85,12 @@ class Proof:
         weighed, constants = [], []
         for terms, weighings in zip(traced.terms, self.weighings, strict=True):
             if isinstance(weighings, str) or len(weighings) != len(terms):
-                weighed.append([Term("sum" if weighings == "sum" else "opaque", _worth(terms))])
+                weighed.append([Term("sum" if weighings == "sum" else "opaque", worth(terms))])
                 continue
             pairs = [_weighed(term, weighing, samples) for term, weighing in zip(terms, weighings, strict=True)]
             weighed.append([term for term, _ in pairs])
             constants += [number for term, constant in pairs for number in (constant, *term.guard)]
         return weighed, constants
-
-# %% ../../nbs/loss/07_proof.ipynb #6d0c2adb
-def _worth(terms: list[Term]) -> Tensor:
-    return total([term.times(1) for term in terms])
 
 # %% ../../nbs/loss/07_proof.ipynb #97594b4d
 def are_same(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -130,9 +126,9 @@ def _weighing(real: Term, small: Term, large: Term, copies: int, has_mask: bool)
     options: dict[tuple[Kind, int | None], Weighing] = {("sum", -1): "samples", ("mean", 1): "sum"}
     return options.get((small.kind, factor))
 
-# %% ../../nbs/loss/07_proof.ipynb #5d1f68f5
+# %% ../../nbs/loss/07_proof.ipynb #232e5ab5
 def _guess(small: list[Term], large: list[Term], copies: int) -> Weighing:
-    return "sum" if _grows(_worth(small), _worth(large), copies) else "samples"
+    return "sum" if _grows(worth(small), worth(large), copies) else "samples"
 
 # %% ../../nbs/loss/07_proof.ipynb #fbadd02f
 def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: int) -> Proof:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .terms import NO_GUARD, Count, Term, as_count, nonzero, total
+from .terms import NO_GUARD, Count, Term, as_count, nonzero, worth
 
 # %% ../../nbs/loss/03_scalars.ipynb #80b82fd2
 OPERATIONS = {
@@ -112,7 +112,7 @@ def merged(terms: list[Term]) -> list[Term]:
     forms = {(term.kind, term.denominator, term.factor, term.divisor) for term in terms}
     if len(forms) > 1 or terms[0].kind not in ("sum", "mean"):
         return terms
-    return [terms[0]._replace(value=total([term.times(1) for term in terms]), scale=1)]
+    return [terms[0]._replace(value=worth(terms), scale=1)]
 
 # %% ../../nbs/loss/03_scalars.ipynb #1c0466d7
 def combine(operation: str, left: Operand, right: Operand) -> list[Term] | None:

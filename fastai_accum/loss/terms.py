@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Count', 'Kind', 'Key', 'Guard', 'NO_GUARD', 'READS_ARE_FREE', 'SUMS', 'SAMPLES', 'as_count', 'nonzero', 'guarded',
-           'Term', 'total', 'Tally', 'Totals', 'add_totals', 'WindowLoss', 'GradientWeights']
+           'Term', 'total', 'worth', 'Tally', 'Totals', 'add_totals', 'WindowLoss', 'GradientWeights']
 
 # %% ../../nbs/loss/00_terms.ipynb #f7a88780
 from collections.abc import Sequence
@@ -61,6 +61,11 @@ class Term(NamedTuple):
 def total(tensors: Sequence[Tensor]) -> Tensor:
     "The sum of one or more tensors."
     return sum(tensors[1:], tensors[0])
+
+# %% ../../nbs/loss/00_terms.ipynb #87ef6076
+def worth(terms: Sequence[Term]) -> Tensor:
+    "The scalar that consists of `terms`."
+    return total([term.times(1) for term in terms])
 
 # %% ../../nbs/loss/00_terms.ipynb #3cff1bf4
 SUMS: Key = ("sum", 0)
@@ -126,7 +131,7 @@ def add_totals(parts: Sequence[Totals]) -> dict[Key, float]:
     summed = {key: same_for_all.get(key, sum(part.counts.get(key, 0.0) for part in parts)) for key in keys}
     return {key: whole for key, count in summed.items() if (whole := float(guarded(count, guards.get(key, NO_GUARD))))}
 
-# %% ../../nbs/loss/00_terms.ipynb #03648813
+# %% ../../nbs/loss/00_terms.ipynb #5a1498c1
 class WindowLoss(Tally):
     "The value that the loss would have had on the window as one batch."
 
@@ -157,7 +162,7 @@ class WindowLoss(Tally):
     @property
     def magnitude(self) -> Tensor:
         "Terms may cancel, so rounding is judged against their sizes and not against their sum's."
-        return total([worth.detach().abs() for worth in self._worths()])
+        return total([each.detach().abs() for each in self._worths()])
 
     def read(self) -> tuple[dict[Key, tuple[float, torch.dtype]], Totals]:
         "In plain numbers, for another process."

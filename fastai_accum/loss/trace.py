@@ -19,13 +19,14 @@ from .denominators import TORCH_LOSSES
 from .origins import BY_CALLBACK, BY_USER, ESCAPED, FROM_BATCH, UNRETURNED, Origin, Origins, leaf
 from .reductions import Reductions
 from .scalars import OPERATIONS, Operand, combine, floored, is_floored, merged, scaled
-from .terms import NO_GUARD, Term, total
+from .terms import NO_GUARD, Term, worth
 from ..plain.problems import names
 from fastai_accum.plain.upstream import (
     DisableTorchFunction,
     FunctionMode,
     compiler_at_work,
     graph_number,
+    is_in_place,
     next_graph_number,
 )
 
@@ -39,9 +40,8 @@ _UNCHANGED = names("clone to float double half bfloat16 type type_as cpu cuda de
 _SIZED = names(
     "view reshape expand unflatten zeros ones empty rand randn arange new_zeros new_ones new_empty broadcast_to"
 )
-_WRITES = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __iand__ __ior__")
 # Whether samples meet inside the model is not the loss's business, so there the trace starts afresh after each layer.
-_LAYERS = names(
+_FRESH_STARTS = names(
     "linear addmm embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d lstm gru "
     "layer_norm batch_norm group_norm scaled_dot_product_attention multi_head_attention_forward"
 )
@@ -66,7 +66,7 @@ class LossTrace(FunctionMode):
         self.follows_rows, self.origins = follows_rows, Origins(keeps_calls=is_trial)
         self.reductions = reductions or Reductions()
         self.is_partial = not follows_rows  # compiled and untraced code show less than a trial would
-        self.went_backward = self.has_hook = False
+        self.went_backward = self.has_hook = self.has_layers = False  # the last, outside the model
         self.escapes = 0  # `BY_USER` if the loss function has turned samples into numbers, `BY_CALLBACK` if one has
         self.bytes = 0  # that were made from the predictions
         self.dtypes: set[torch.dtype] = set()
@@ -169,6 +169,7 @@ class LossTrace(FunctionMode):
         if (pause := _PAUSE.get()) is not None:
             return self._let_run(pause, func(*args, **kwargs))
         self.went_backward |= name == "backward"
+        self.has_layers |= name in _FRESH_STARTS and not self._is_in_model
         self.has_hook |= name == "register_hook" and not self._is_in_model
         with DisableTorchFunction():
             terms = self._arithmetic(name, args, kwargs)
@@ -187,7 +188,7 @@ class LossTrace(FunctionMode):
                 if isinstance(term, Term):
                     return self._start(term, origin)
             elif terms and OPERATIONS.get(name) == "div" and _may_be_undefined(terms) and result is not args[0]:
-                result = Tensor.clone(total([each.times(1) for each in terms]))
+                result = Tensor.clone(worth(terms))
             self._note(
                 name, args[0] if name in ("__setitem__", "register_hook") else result, origin, terms, "out" in kwargs
             )
@@ -211,7 +212,7 @@ class LossTrace(FunctionMode):
             else ()
         )
         origin = self.origins.of_call(name, args, kwargs, self.origin, self._flags, unsigned)
-        if self._is_in_model and name in _LAYERS and origin.flags & FROM_BATCH:
+        if self._is_in_model and name in _FRESH_STARTS and origin.flags & FROM_BATCH:
             self._flags &= ~ESCAPED
             return Origin("layer", 0, FROM_BATCH)
         return origin
@@ -246,7 +247,7 @@ class LossTrace(FunctionMode):
         return result
 
     def _note(self, name: str, result: Any, origin: Origin, terms: list[Term] | None, is_written: bool) -> None:
-        is_written = is_written or name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        is_written = is_written or is_in_place(name)
         for number, tensor in enumerate(result if isinstance(result, tuple | list) else [result]):
             if not isinstance(tensor, Tensor):
                 return

@@ -57,6 +57,11 @@ class RandomState:
             states.append(torch.get_device_module(device).get_rng_state(device))
         self._torch = [_shared(index, state.numpy().tobytes()) for index, state in enumerate(states)]
 
+    def has_moved(self) -> bool:
+        "Whether anything has been drawn since."
+        now = RandomState(self._device)
+        return (self._python, self._numpy, self._torch) != (now._python, now._numpy, now._torch)
+
     def restore(self, device: torch.device | None = None) -> None:
         "`device` is for a state that came from another process."
         random.setstate(marshal.loads(self._python))
@@ -188,6 +193,11 @@ class Snapshot:
             ):
                 saved = Tensor.clone(tensor) if tensor.nbytes <= most_bytes else None
                 self._tensors.append((root, tensor, version(tensor), saved))
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        "All that it has found."
+        return [module for module, *_ in self._modules]
 
     def restore(self) -> None:
         self._random.restore()

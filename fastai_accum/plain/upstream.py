@@ -6,7 +6,8 @@
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'compiler_at_work', 'version',
-           'own_call', 'count_forward_hooks', 'gradient_hooks', 'FunctionMode']
+           'is_in_place', 'own_call', 'count_forward_hooks', 'forward_hooks', 'registries', 'is_saved_buffer',
+           'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
@@ -17,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from .problems import names
 
 # %% ../../nbs/plain/01_upstream.ipynb #9213fa09
 BatchNorm: TypeAlias = nn.modules.batchnorm._BatchNorm
@@ -49,6 +52,14 @@ def version(tensor: Tensor) -> int:
     "A number that grows when `tensor` is changed in place."
     return 0 if tensor.is_inference() else tensor._version
 
+# %% ../../nbs/plain/01_upstream.ipynb #18f3cd99
+_WRITES = names("__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ipow__ __iand__ __ior__")
+
+# %% ../../nbs/plain/01_upstream.ipynb #54c9819a
+def is_in_place(name: str) -> bool:
+    "Whether torch's function of this name changes its first argument."
+    return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+
 # %% ../../nbs/plain/01_upstream.ipynb #8add6a56
 def own_call(module: nn.Module) -> Callable[..., Any]:
     "What calling `module` does now, hooks included."
@@ -58,6 +69,19 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 # %% ../../nbs/plain/01_upstream.ipynb #1f6513cb
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+# %% ../../nbs/plain/01_upstream.ipynb #183f04cd
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+# %% ../../nbs/plain/01_upstream.ipynb #ed8e75f5
+def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    "Where a module keeps its own parameters, buffers and children."
+    return module._parameters, module._buffers, module._modules
+
+# %% ../../nbs/plain/01_upstream.ipynb #d4509f8b
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name in module._buffers and name not in module._non_persistent_buffers_set
 
 # %% ../../nbs/plain/01_upstream.ipynb #bc408054
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:

@@ -17,12 +17,13 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..batch.nests import tensors_in
+from ..batch.rows import Batch
 from ..loss.denominators import DEFAULT_IGNORE_INDEX
 from ..loss.origins import FROM_BATCH, RESCALED, leaf
 from ..loss.proof import Proof, Traced
 from ..loss.reductions import Reductions
 from ..loss.stock import is_stock, loss_setting
-from ..loss.terms import Count, Term, guarded, nonzero, total
+from ..loss.terms import Count, Term, guarded, nonzero, worth
 from ..loss.trace import LossTrace
 from ..plain.problems import Warnings
 
@@ -134,7 +135,7 @@ class Objective:
         first, *others = (guarded(term.denominator, term.guard) for term in terms)
         return sum(others, first)
 
-    def rescaled(self, loss: Tensor, trace: LossTrace, proof: Proof, samples: int) -> Tensor:
+    def rescaled(self, loss: Tensor, trace: LossTrace, proof: Proof, batch: Batch) -> Tensor:
         "The loss to train on, from the loss function's own and the `proof` of that."
         if callable(self.rescale):
             count = _denominator(self.rescale(self.learn.pred, *self.learn.yb), loss)
@@ -144,7 +145,8 @@ class Objective:
         if not self.needs_terms:
             return loss
         traced = Traced.of([loss], trace)
-        [terms], _ = proof.weigh(traced, samples)
+        [terms], _ = proof.weigh(traced, batch.samples)
+        samples = batch.samples * batch.items_per_row
         if self.per_token:
             counted = self.counted(trace.reductions, self.learn.yb)
             originals = traced.terms[0] if len(terms) == len(traced.terms[0]) else terms
@@ -159,7 +161,7 @@ class Objective:
             ]
         else:
             raise ValueError(_ALREADY_A_MEAN)
-        return trace.declare(total([term.times(1) for term in terms]), terms, trace.copy_of(loss))
+        return trace.declare(worth(terms), terms, trace.copy_of(loss))
 
     def _check_tokens_weigh_alike(self, terms: list[Term], counted: Tensor, seen: Reductions) -> None:
         if is_stock(self.learn.loss_func):

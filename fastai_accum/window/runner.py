@@ -16,6 +16,7 @@ from fastai.callback.core import CancelBackwardException
 from fastai.callback.rnn import RNNCallback
 from torch import Tensor
 
+from ..batch.axes import tensor_axes
 from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch
 from ..batchnorm.window import WindowBatchNorm
@@ -24,7 +25,6 @@ from ..loss.proof import Proof, Traced
 from ..loss.stock import is_stock, loss_setting
 from ..loss.terms import Count
 from ..loss.trace import LossTrace
-from ..model.outputs import tensor_axes
 from ..plain.attributes import AttributeChanges, set_attributes, swapped
 from ..plain.devices import autocast_dtype, device_of, leave_autocast, resume_autocast
 from ..plain.snapshot import Snapshot
@@ -165,7 +165,7 @@ class Runner:
                 trace.add_constants(
                     each for each in vars(callback).values() if isinstance(each, Tensor) and not is_users
                 )
-            trace.add_rows((tensor, 1) for tensor in tensors_in(batch.data) if tensor.ndim)
+            trace.add_rows((tensor, 1) for tensor in batch.own_tensors())
 
     def predict(self, batch: Batch, trace: LossTrace) -> Reading:
         "The first step: run the model. It is traced only if some of the loss is known to be inside it."
@@ -244,7 +244,7 @@ class Runner:
         if not reading.scalars:
             events.fire("after_loss")
             return
-        loss = self.objective.rescaled(reading.scalars[0], trace, own_proof, reading.batch.samples)
+        loss = self.objective.rescaled(reading.scalars[0], trace, own_proof, reading.batch)
         terms = trace.terms(loss)
         reading.target_weight = self.objective.target_weight(trace.reductions, terms)
         learn.loss_grad = learn.loss = loss

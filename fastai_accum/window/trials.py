@@ -14,12 +14,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..batch.axes import first_stray
 from ..batch.nests import map_leaves, map_tensors, tensors_in
 from ..batch.rows import take_samples
 from ..loss.layouts import Unproved
-from ..loss.origins import BY_USER, FROM_BATCH, RESCALED, leaf
+from ..loss.origins import BY_CALLBACK, BY_USER, FROM_BATCH, RESCALED, leaf
 from ..loss.proof import Proof, Traced, Trials
-from ..loss.terms import Term, total
+from ..loss.terms import Term, worth
 from ..plain.budget import bytes_in
 from ..plain.determinism import ShapesOnly, trial_mode
 from ..plain.snapshot import Snapshot
@@ -89,6 +90,9 @@ def prove(runner: Runner, reading: Reading, traced: Traced, window: float) -> Pr
         partial(_on_shapes, runner, reading),
     )
     proof = runner.findings.splitter.proofs.find(traced, trials, reading.batch.samples, window)
+    axes = reading.batch.axes if not proof.gap and not reading.batch.is_plain else None
+    if axes and (stray := first_stray(axes if reading.traces_model or traced.flags & BY_CALLBACK else axes[1])):
+        return replace(proof, gap=Unproved(f"the batch holds {stray}, which has no row for each sample"))
     if not proof.gap and trace.has_hook:
         return replace(proof, gap=Unproved("it puts a hook on a gradient"))
     if not proof.gap and trace.escapes & BY_USER and not traced.flags & RESCALED:
@@ -123,5 +127,5 @@ def depends_on_a_count(runner: Runner, reading: Reading, start: Snapshot) -> boo
             for value, put in counts:
                 put(value + step)
             traced = _on_rows(runner, reading, list(range(reading.batch.samples)))
-            losses.append(total([term.times(1) for term in traced.terms[0]]))
+            losses.append(worth(traced.terms[0]))
     return len(losses) == 2 and not agree(losses[0], losses[1])

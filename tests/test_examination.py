@@ -1,0 +1,257 @@
+"""Models whose samples meet, or whose state moves."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.basics import Callback
+from random_models import MIXERS, STATEFUL, STEADY, Mixed
+from real_models import WINDOW, Rows, Setup, Wired
+from support import EXACT, classes, error, learner, mlp, profiled_peak, randn, said, trained_pair, weights
+from torch import nn
+
+from fastai_accum import AccumulateGradients, AccumulationWarning, GradientNoiseScale, MicroBatch
+
+
+def setup_of(model, loss=F.cross_entropy, heavy=("body.0",), **options):
+    return Setup(model.double(), list(zip(*classes(27), strict=True)), loss, heavy=heavy, lr=0.1, **options)
+
+
+def around(middle):
+    return setup_of(Wired(lambda m, x: m.head(m.middle(m.body(x))), body=mlp(4), middle=middle, head=nn.Linear(4, 3)))
+
+
+def centred(h):
+    return h - h.mean(0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("name", [*MIXERS, *STATEFUL, *STEADY])
+def test_micro_batch_is_exact(name, size):
+    gap, rows = around((MIXERS | STATEFUL | STEADY)[name]()).error(WINDOW, MicroBatch(size))
+    assert gap < EXACT and rows <= max(size, 2)
+
+
+@pytest.mark.parametrize("bs", [1, 2, 4])
+@pytest.mark.parametrize("name", [*MIXERS, *STATEFUL])
+def test_accumulate_gradients_names_the_module(name, bs):
+    _, messages = said(around((MIXERS | STATEFUL)[name]()).trained, bs, AccumulateGradients(WINDOW), validates=False)
+    assert "middle" in messages[0] and "use MicroBatch()" in messages[0]
+
+
+@pytest.mark.parametrize("bs", [1, 4])
+@pytest.mark.parametrize("name", STEADY)
+def test_state_that_is_free_of_the_data_moves_once_per_window(name, bs):
+    assert around(STEADY[name]()).error(bs, AccumulateGradients(WINDOW))[0] < EXACT
+
+
+@pytest.mark.parametrize("whole_loss", ["auto", True])
+def test_spectral_norm_through_a_replay(whole_loss):
+    setup = around(STEADY["spectral norm"]())
+    setup.loss = lambda pred, y: F.cross_entropy(pred, y, torch.tensor([1, 9, 0.1]).double()) + pred.square().mean()
+    assert setup.error(WINDOW, MicroBatch(3, whole_loss=whole_loss))[0] < EXACT
+
+
+def test_a_model_that_returns_only_its_loss():
+    def forward(m, x, y):
+        return F.cross_entropy(m.head(centred(m.body(x))), y)
+
+    setup = setup_of(Wired(forward, body=mlp(4), head=nn.Linear(4, 3)), lambda loss, y: loss, n_inp=2)
+    setup.items = [(x, y, y) for x, y in setup.items]
+    assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
+    assert "meet inside the model" in said(setup.trained, 4, AccumulateGradients(WINDOW))[1][0]
+
+
+@pytest.mark.parametrize("how", ["flag", "number", "hook", "layer", "mode"])
+def test_a_model_is_examined_again_when_it_changes(how):
+    def forward(m, x):
+        h = m.middle(m.body(x))
+        return m.head(h - m.strength * h.mean(0) if m.is_on and m.middle.training else h)
+
+    def before_batch(callback):
+        model, is_time = callback.learn.model, callback.learn.train_iter == 1
+        model.middle.training = how != "mode" or callback.learn.train_iter > 0
+        if is_time and how == "hook":
+            model.middle._forward_hooks or model.middle.register_forward_hook(lambda _, xb, h: centred(h))
+        elif is_time and how == "layer":
+            model.middle = Mixed(centred)
+        elif is_time:
+            model.is_on, model.strength = True, 0.5
+
+    first = {"flag": (False, 0.5), "mode": (True, 0.5)}.get(how, (True, 0.0))
+    parts = {"body": mlp(4), "middle": nn.Identity(), "head": nn.Linear(4, 3).double()}
+    model, shared = Wired(forward, is_on=first[0], strength=first[1], **parts), lambda: [Callback(before_batch=before_batch)]
+    assert error(*trained_pair(model, classes(), F.cross_entropy, [MicroBatch(4)], 16, shared=shared), model) < EXACT
+    with pytest.warns(AccumulationWarning, match="Samples meet"):
+        learner(model, classes(), 4, F.cross_entropy, [AccumulateGradients(16), *shared()]).fit(1)
+
+
+def test_a_model_that_is_unchanged_is_examined_once():
+    class Calls(Rows):
+        __module__ = "torch"
+
+        def __call__(self, layer, inputs):
+            self.most += 1
+
+    learn = learner(mlp(), classes(64), 4, F.cross_entropy, [AccumulateGradients(16)])
+    learn.model.register_forward_pre_hook(calls := Calls())
+    learn.fit(2)
+    assert calls.most == 2 * 2 * 16 + 3
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        torch.randn_like,
+        lambda h: torch.rand(len(h), 1),
+        lambda h: F.gumbel_softmax(h),
+        lambda h: torch.tensor([[random.random()] for _ in h]),
+        lambda h: torch.distributions.Gamma(h.exp(), 1.0).rsample(),
+    ],
+)
+def test_noise_is_not_taken_for_mixing_and_does_not_hide_it(noise):
+    assert not said(around(Mixed(lambda h: h + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
+    [message] = said(around(Mixed(lambda h: centred(h) + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
+    assert "Samples meet inside middle" in message
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rounding_is_not_taken_for_mixing(dtype):
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=3, norm_layer=lambda channels: nn.GroupNorm(4, channels)).to(dtype)
+    data = torch.randn(8, 3, 32, 32).to(dtype), torch.arange(8) % 3
+    check = learner(model, data, 8, F.cross_entropy, [MicroBatch(4)]).check_accumulation()
+    assert check.route.startswith("The one-pass route, proved")
+
+
+def test_the_examination_leaves_no_trace():
+    model, collected = around(STATEFUL["average in a parameter"]()).model, []
+    model.head = nn.LazyLinear(3).double()
+    model.body[0].register_forward_hook(lambda layer, xb, h: collected.append(len(h)))
+    nn.init.zeros_(model.body[2].bias)
+    learn = learner(model, classes(8), 8, F.cross_entropy, [MicroBatch(4)])
+    learn.get_preds()
+    assert collected == [4, 4] and learn.model.head.weight.std(0).min() > 0
+    assert torch.equal(weights(learn.model.body), weights(model.body))
+
+
+@pytest.mark.parametrize("bs", [1, 4])
+def test_the_examination_takes_no_more_memory_than_a_micro_batch(bs):
+    from fastai.callback.training import GradientAccumulation
+
+    model, ids = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 4000)), torch.randint(9, (16, 64))
+    loss = lambda pred, y: F.cross_entropy(pred.flatten(0, 1), y.flatten())  # noqa: E731
+    learners = [learner(model, (ids, ids), bs, loss, [make(8)]) for make in (AccumulateGradients, GradientAccumulation)]
+    ours, stock = (profiled_peak(lambda learn=learn: learn.fit(1)) for learn in learners)
+    assert ours <= 1.05 * stock
+
+
+def test_a_model_that_takes_its_own_gradient_stays_on_one_pass():
+    def forward(m, x):
+        with torch.enable_grad():
+            x = x.clone().requires_grad_()
+            return torch.autograd.grad(m.body(x).sum(), x, create_graph=True)[0]
+
+    check = setup_of(Wired(forward, body=mlp())).learner(WINDOW, MicroBatch(3)).check_accumulation()
+    assert check.exact and "one-pass" in check.route
+
+
+class Posterior:
+    def __init__(self, mean):
+        self.mean = mean
+
+
+def reads_a_note(m, x):
+    return m.head(centred(m.body(x)) + m.body.last.mean(0)[:4])
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.head(centred(m.wrap(m.body(x)).mean)),
+        lambda m, x: m.head(centred(m.body(x)) + x[:, :4] * m.in_place(x)[:, :4]),
+        reads_a_note,
+    ],
+)
+def test_parts_that_pass_values_by_other_ways_are_not_split(forward):
+    body = Wired(lambda m, x: setattr(m, "last", x.sin()) or m.net(x), net=mlp(4))
+    wrap = Wired(lambda m, h: Posterior(m.layer(h)), layer=nn.Linear(4, 4))
+    in_place = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(5, 5))
+    model = Wired(forward, body=body, wrap=wrap, in_place=in_place, head=nn.Linear(4, 3))
+    assert setup_of(model, heavy=("body.net.0",)).error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
+
+
+def test_a_hook_that_hands_a_value_across_parts():
+    stored = {}
+    model = Wired(lambda m, x: m.head(centred(m.body(x)) + stored["h"][:, :4]), body=mlp(4), head=nn.Linear(4, 3))
+    model.body[1].register_forward_hook(lambda layer, xb, h: stored.update(h=h))
+    assert setup_of(model).error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
+
+
+def test_the_largest_parts_are_found():
+    blocks = nn.ModuleList(nn.Sequential(mlp(4, 4), Mixed(centred) if index == 1 else nn.Tanh()) for index in range(3))
+    model = Wired(lambda m, x: m.blocks[2](m.blocks[1](m.blocks[0](m.body(x)))), body=mlp(4), blocks=blocks)
+    check = setup_of(model).learner(WINDOW, MicroBatch(3)).check_accumulation()
+    assert check.exact
+    assert check.route.endswith("samples meet inside blocks.1.1 (Mixed). Split: body, blocks.0, blocks.1.0, blocks.2.")
+
+
+def test_a_model_without_parts_is_exact_and_says_that_nothing_is_split():
+    model = Wired(lambda m, x: centred(x @ m.weight), weight=nn.Parameter(randn(5, 3)))
+    with pytest.warns(AccumulationWarning, match="exact, but nothing is split.*modules of its own"):
+        assert setup_of(model, heavy=()).error(WINDOW, MicroBatch(3))[0] < EXACT
+
+
+def test_a_callbacks_own_call_finds_the_parts_too():
+    def before_step(callback):
+        F.cross_entropy(callback.learn.model(*callback.learn.xb), *callback.learn.yb).backward()
+
+    setup = around(Mixed(centred))
+    (ours, rows), (reference, _) = (setup.trained(WINDOW, Callback(before_step=before_step), *cbs) for cbs in ([MicroBatch(3)], []))
+    torch.testing.assert_close(weights(ours), weights(reference))
+    assert rows == 3
+
+
+def test_the_model_is_as_it_was_afterwards():
+    setup = around(Mixed(centred))
+    model, _ = setup.trained(WINDOW, MicroBatch(3))
+    for layer, original in zip(model.modules(), setup.model.modules(), strict=True):
+        assert vars(layer).keys() == vars(original).keys() and not layer._forward_hooks
+    assert copy.deepcopy(model)(randn(9, 5)).shape == (9, 3)
+
+
+def test_the_noise_scale_says_that_it_has_no_estimate():
+    with pytest.warns(AccumulationWarning, match="GradientNoiseScale gives no estimate"):
+        assert around(Mixed(centred)).error(WINDOW, MicroBatch(3), GradientNoiseScale())[0] < EXACT
+
+
+def pooled_with_batchnorm():
+    body = nn.Sequential(nn.Unflatten(1, (1, 5)), nn.Conv1d(1, 4, 2), nn.Tanh(), nn.AdaptiveAvgPool1d(1), nn.Flatten())
+    return Wired(lambda m, x: m.head(m.body(x)), body=body, head=nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)))
+
+
+def test_batchnorm_in_a_head_sees_the_whole_batch():
+    setup = setup_of(pooled_with_batchnorm(), heavy=("body.1",))
+    assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
+
+
+def test_only_the_batchnorm_that_is_split_is_counted():
+    model = pooled_with_batchnorm()
+    model.body.insert(2, nn.BatchNorm1d(4))
+    model.body.append(nn.Identity())
+    model.head.append(Mixed(centred))
+    [message] = said(setup_of(model, heavy=()).trained, WINDOW, MicroBatch(4, modules="body"))[1]
+    assert message.startswith("1 BatchNorm layer sees 4 samples")
+
+
+@pytest.mark.parametrize("whole_loss", ["auto", True])
+def test_stock_batchnorm_is_not_left_with_one_row(whole_loss):
+    learn = learner(nn.Sequential(mlp(), nn.BatchNorm1d(3)).double(), classes(9), 9, F.cross_entropy, [MicroBatch(4, whole_loss=whole_loss)])
+    sizes = []
+    learn.model.register_forward_pre_hook(lambda model, xb: sizes.append(len(xb[0])))
+    with pytest.warns(AccumulationWarning, match="AccumulateBatchNorm"):
+        learn.fit(1)
+    assert sizes[:3] == [4, 3, 2]
