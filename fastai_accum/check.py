@@ -48,7 +48,7 @@ from .window.events import LOSS_EVENTS, Events
 class AccumulationCheck:
     "What `check_accumulation` found."
 
-    error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters: of the first update that is off, or else the largest
+    error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters, of the first update that is off
     exact: bool  # Whether that is below 1e-9 in float64, 1e-5 in float32 or 3e-2 in half precision
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
@@ -76,11 +76,10 @@ class _Comparison:
         self.ours = [callback for callback in callbacks if isinstance(callback, WindowCallback)]
         self.others = [callback for callback in callbacks if callback not in self.stock + self.ours]
         self.real = Rehearsal(learn, callbacks, Reloaded(epoch, [[index] for index in range(len(epoch.dl))]), count=2)
-        first, *later = self.real.updates or [None]
         # Stock accumulation may carry a window on into the next epoch.
-        self.updates = (
-            [first, *(each for each in later if not each.epoch or each.batches == first.batches)] if first else []
-        )
+        self.updates = [
+            each for each in self.real.updates if not each.epoch or each.batches == self.real.updates[0].batches
+        ]
 
     def _twins(self, batches: int) -> list[Callback]:
         return [*self.others, *filter(None, (callback._for_reference(batches) for callback in self.ours))]

@@ -26,7 +26,7 @@ from .plain.problems import plural, whole_number
 from .window.fastai_names import save_now
 from .window.findings import Part
 
-# %% ../nbs/06_grow.ipynb #5f3444e2
+# %% ../nbs/06_grow.ipynb #b377a472
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
@@ -137,7 +137,11 @@ class GrowNetwork(WindowCallback):
         self._updates, self.grown_at = skipped, [point for point in self._due if point < skipped]
         del self._due[: len(self.grown_at)]
         if self._dl is None and self.grown_at and self.grown_at[-1] + self._warmup > skipped:
-            loop.warnings.once("resume", "The fit resumes within a warm-up, and the rest of that warm-up is skipped.")
+            loop.warnings.once(
+                "resume",
+                "The fit resumes within a warm-up, and the rest of that warm-up is skipped. "
+                "To have all of it, resume from an epoch before the growth.",
+            )
 
     def _grow_now(self, loop: Loop) -> WarmUp | None:
         learn = self.learn

@@ -165,7 +165,8 @@ def bs_find(
     batch, device = loaded(first_batch(self), batch_size(self.dls.train)), next(self.model.parameters()).device
     if stray := first_stray(batch.axes):
         raise ValueError(
-            f"bs_find repeats samples, but the batch holds {stray}, which has no row for each. Try memory_report at a few batch sizes."
+            f"bs_find repeats samples, but the batch holds {stray}, which has no row for each. "
+            "Try memory_report at a few batch sizes."
         )
     budget = math.inf if memory is None else read_bytes(memory)
     if memory is None and device.type == "cpu":

@@ -167,7 +167,8 @@ class RotateLayers(WindowCallback):
                     loop.warnings.once(
                         "fraction",
                         f"One layer alone holds {largest / _size(rotated):.0%} of the rotated parameters, more than "
-                        f"fraction={self._fraction:g}. It takes its turn by itself, and sets the peak.",
+                        f"fraction={self._fraction:g}. It takes its turn by itself, and sets the peak. "
+                        "Name smaller layers, or raise fraction.",
                     )
             elif updates % self._every:
                 return

@@ -1,6 +1,7 @@
 """Small copies of the models that people train, with batches as their loaders make them."""
 
 import copy
+from array import array
 from dataclasses import dataclass, replace
 
 import torch
@@ -28,15 +29,17 @@ class Wired(nn.Module):
 
 
 class Rows:
-    "A hook that notes the most rows that a layer was given. Being no user's object, it is not rewound after a trial."
-
-    __module__ = "torch"
+    "A hook that notes how many rows a layer is given. It keeps them where a trial's snapshot cannot take them back."
 
     def __init__(self):
-        self.most = 0
+        self.seen = array("q")
 
     def __call__(self, layer, inputs):
-        self.most = max(self.most, len(inputs[0]))
+        self.seen.append(len(inputs[0]))
+
+    @property
+    def most(self):
+        return max(self.seen, default=0)
 
 
 @dataclass
@@ -68,12 +71,12 @@ class Setup:
         learn.fit(1, self.lr)
         return learn.model, rows.most
 
-    def error(self, bs, *cbs, window=WINDOW, reference_loss=None, **options):
+    def error(self, bs, *cbs, window=WINDOW, reference_loss=None, compares_buffers=True, **options):
         "Against the reference, and the most rows that a heavy layer saw. Buffers must agree if the weights do."
         ours, rows = self.trained(bs, *cbs, **options)
         reference, _ = replace(self, loss=reference_loss or self.loss).trained(window, **options)
         error = float((weights(ours) - weights(reference)).norm() / (weights(reference) - weights(self.model)).norm())
-        if error < self.tolerance:
+        if compares_buffers and error < self.tolerance:
             torch.testing.assert_close(dict(ours.named_buffers()), dict(reference.named_buffers()))
         return error, rows
 

@@ -20,7 +20,9 @@ def columns(batch):
 
 def listed_boxes():
     def loss(pred, targets):
-        errors = [(p.view(3, 2)[: len(t["boxes"])] - t["boxes"]).square().sum() for p, t in zip(pred, targets, strict=True)]
+        errors = [
+            (p.view(3, 2)[: len(t["boxes"])] - t["boxes"]).square().sum() for p, t in zip(pred, targets, strict=True)
+        ]
         return sum(errors) / len(targets)
 
     def collate(batch):
@@ -35,7 +37,9 @@ def listed_images(container=list):
     "Three channels, so that three images look like a list of three tensors with three rows."
     model = Wired(lambda m, images: m.net(torch.stack([image.mean(1) for image in images])), net=mlp(inputs=3))
     items = [(randn(3, 2 + i % 3), torch.tensor(i % 3)) for i in range(N)]
-    return Setup(model, items, collate=lambda b: (container(columns(b)[0]), torch.stack(columns(b)[1])), heavy=("net.0",))
+    return Setup(
+        model, items, collate=lambda b: (container(columns(b)[0]), torch.stack(columns(b)[1])), heavy=("net.0",)
+    )
 
 
 def shared_parts():
@@ -87,9 +91,17 @@ def graphs():
         h = h.index_add(0, edges[0], h[edges[1]] / 4)
         return m.head(h.new_zeros(int(graph.max()) + 1, 6).index_add(0, graph, h))
 
-    items = [(randn(2 + i * i % 4, 5), torch.tensor(i % 3)) for i in range(N)]
+    items = [(randn(3 + i * i % 4, 5), torch.tensor(i % 3)) for i in range(N)]
     model = Wired(forward, embed=nn.Linear(5, 6), head=nn.Linear(6, 3))
     return Setup(model, items, collate=collate, n_inp=3)
+
+
+def clouds():
+    setup = graphs()
+    with_edges, forward = setup.collate, setup.model.function
+    setup.collate, setup.n_inp = lambda batch: with_edges(batch)[:1] + with_edges(batch)[2:], 2
+    setup.model.function = lambda m, x, cloud: forward(m, x, torch.zeros(2, 0).long(), cloud)
+    return setup
 
 
 def split_graphs(batch, size):
@@ -105,7 +117,9 @@ def flattened():
         packed = DataCollatorWithFlattening()([{"input_ids": ids.tolist()} for ids in batch])
         return packed, packed["labels"]
 
-    config = LlamaConfig(vocab_size=30, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    config = LlamaConfig(
+        vocab_size=30, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
     model = Wired(lambda m, batch: m.net(**batch, use_cache=False), net=LlamaForCausalLM(config))
     return Setup(model, sentences(N), own_loss, collate, tolerance=EXACT_FLOAT32)
 
@@ -122,10 +136,21 @@ SPLIT = [listed_boxes, listed_images, lambda: listed_images(tuple), shared_parts
 
 
 @pytest.mark.parametrize("bs", [1, 2, 4])
-@pytest.mark.parametrize("make", [*SPLIT, time_first, lambda: time_first(8), graphs, flattened, stacked_rows])
+@pytest.mark.parametrize("make", [*SPLIT, time_first, lambda: time_first(8), graphs, clouds, flattened, stacked_rows])
 def test_windows_close_where_the_large_batch_ends(make, bs):
     setup = make()
     assert setup.error(bs, AccumulateGradients(WINDOW))[0] < setup.tolerance
+
+
+def test_three_images_of_three_channels_are_told_from_the_model():
+    assert listed_images().error(3, AccumulateGradients(9), window=9)[0] < EXACT
+
+
+def test_points_are_split_by_their_share_of_the_samples():
+    setup = clouds()
+    setup.heavy = ("embed",)
+    gap, rows = setup.error(WINDOW, MicroBatch(3))
+    assert gap < EXACT and 3 < rows <= 3 * 4
 
 
 def test_as_many_steps_as_samples_is_told_from_the_model():
@@ -155,7 +180,8 @@ def test_another_layout_is_refused_and_split_takes_it(make, split, whole_loss):
 def test_modules_takes_another_layout_too():
     setup = graphs()
     setup.heavy = ("embed",)
-    assert setup.error(WINDOW, MicroBatch(3, modules="embed")) == (pytest.approx(0, abs=EXACT), 3)
+    gap, rows = setup.error(WINDOW, MicroBatch(3, modules="embed"))
+    assert gap < EXACT and rows <= 3 * 4  # the nodes of three graphs
 
 
 @pytest.mark.parametrize(
@@ -189,7 +215,9 @@ def test_rescale_divides_by_the_loaders_samples(make):
     if make is flattened:
         setup.model = Wired(lambda m, batch: m.net(batch["input_ids"]), net=nn.Embedding(30, 2))
     setup.loss = lambda pred, y: pred.square().sum()
-    gap = setup.error(2, AccumulateGradients(WINDOW, rescale="samples"), reference_loss=lambda pred, y: pred.square().sum() / WINDOW)[0]
+    gap = setup.error(
+        2, AccumulateGradients(WINDOW, rescale="samples"), reference_loss=lambda pred, y: pred.square().sum() / WINDOW
+    )[0]
     assert gap < EXACT
 
 

@@ -5,13 +5,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.text.all import Adam, CrossEntropyLossFlat, CSVLogger, DataLoader, GradientAccumulation, LMDataLoader
+from fastai.vision.all import Callback, MixUp, TensorImage, TfmdDL, Transform, aug_transforms
 from loss_cases import COUPLED, PROBLEMS, WEIGHT
+from random_models import STATEFUL, Mixed
+from real_models import Setup, sentences
 from support import ClassesFirst, accumulation_error, classes, learner, mlp, padded_tokens, randn, weights
 from text_models import VOCABULARY, CausalLM, awd_lstm_learner, padded_ids
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torchvision.ops import StochasticDepth
 
-from fastai_accum import AccumulateGradients, TokenNormalize
+from fastai_accum import AccumulateGradients, MicroBatch, TokenNormalize
 
 
 def with_batchnorm():
@@ -126,3 +130,105 @@ def test_nothing_changes(tmp_path):
         each.fit(1)
     assert torch.equal(weights(learn.model), weights(twin.model))
     torch.testing.assert_close(learn.model.state_dict(), twin.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_model_that_depends_on_padding_is_seen(side):
+    def collate(batch):
+        ids = pad_sequence(batch, batch_first=True, padding_value=-100, padding_side=side)
+        return ids[:, :-1], ids[:, 1:].where(ids[:, :-1] >= 0, -100)
+
+    setup = Setup(CausalLM(own_loss=False), [ids % VOCABULARY for ids in sentences(8)], collate=collate)
+    check, (real, _) = (
+        setup.learner(2, AccumulateGradients(8)).check_accumulation(),
+        setup.error(2, AccumulateGradients(8)),
+    )
+    assert check.exact == (side == "right") and check.error == pytest.approx(real, abs=1e-9)
+    assert side == "right" or "pad on the right, or load the large batch" in check.causes[0]
+    assert setup.learner(8, MicroBatch(2)).check_accumulation().exact
+
+
+class Teacher(Callback):
+    "An average of the weights, that moves at `event`."
+
+    def __init__(self, model, event):
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        setattr(self, event, self.follow)
+
+    def before_batch(self):
+        self.learn.yb = (self.average(self.learn.x.flip(1)),)
+
+    def follow(self):
+        for old, new in zip(self.average.parameters(), self.learn.model.parameters(), strict=True):
+            old.lerp_(new.detach(), 0.3)
+
+
+@pytest.mark.parametrize("event", ["after_batch", "after_step"])
+def test_the_second_update_shows_what_a_callback_does_between_them(event):
+    model = mlp()
+    teacher = Teacher(model, event)
+    check = learner(model, classes(), 4, F.mse_loss, [AccumulateGradients(16), teacher]).check_accumulation()
+    assert "2 updates" in check.compared and check.exact == (event == "after_step")
+    assert check.exact or "after_step" in check.causes[0]
+    assert torch.equal(weights(teacher.average), weights(model))
+
+
+@pytest.mark.parametrize("samples", [16, 37])
+def test_the_second_update_shows_state(samples):
+    model = nn.Sequential(mlp(4), STATEFUL["average"](), nn.Linear(4, 3)).double()
+    assert (
+        not learner(model, classes(samples), 4, F.cross_entropy, [AccumulateGradients(16)]).check_accumulation().exact
+    )
+    check = learner(model, classes(samples), 16, F.cross_entropy, [MicroBatch(4)]).check_accumulation()
+    assert check.exact and "2 updates" in check.compared
+
+
+@pytest.mark.parametrize("samples, cbs", [(1, [AccumulateGradients(16)]), (9, []), (9, [MicroBatch(4)])])
+def test_a_single_sample_never_passes(samples, cbs):
+    check = learner(mlp(), classes(samples), 1, F.cross_entropy, cbs).check_accumulation()
+    assert not check.exact and "single sample" in check.causes[0]
+
+
+def test_what_was_not_covered_is_said():
+    class Logger(Callback):
+        def after_batch(self):
+            self.last = self.learn.recorder.losses[-1]
+
+    model, (x, y) = nn.Sequential(nn.Linear(5, 3), nn.Dropout()), classes()
+    cbs = [AccumulateGradients(16), Logger(), MixUp()]
+    check = learner(model, (x.float(), y), [4] * 9 + [1], CrossEntropyLossFlat(), cbs).check_accumulation()
+    assert check.exact and check.not_covered[0] in repr(check)
+    assert all(words in repr(check) for words in ("Logger, MixUp", "dropout", "small ones were joined"))
+
+
+def diffusing(callback):
+    x = callback.learn.x
+    noise, time = torch.randn_like(x), torch.randint(1, 10, (len(x), 1))
+    callback.learn.xb, callback.learn.yb = (x + noise * time / 10,), (noise,)
+
+
+@pytest.mark.parametrize("bs, make", [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Identity,
+        lambda: StochasticDepth(0.3, "row"),
+        lambda: Mixed(lambda h: h * (0.7 + torch.rand(len(h), 1)).floor()),
+        lambda: Mixed(lambda h: torch.normal(h, 0.1, generator=torch.Generator().manual_seed(len(h))) * h),
+        lambda: Mixed(lambda h: torch.distributions.Normal(h, 0.5).rsample()),
+    ],
+)
+def test_noise_is_made_equal(layer, bs, make):
+    model, cbs = nn.Sequential(mlp(5), layer()), [make(), Callback(before_batch=diffusing)]
+    assert learner(model, classes(), bs, F.mse_loss, cbs).check_accumulation().exact
+
+
+@pytest.mark.parametrize("bs, make", [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))])
+def test_a_loader_that_augments_at_random(bs, make):
+    images = [(TensorImage(torch.rand(3, 12, 12)), torch.tensor(i % 3)) for i in range(40)]
+    jitter = Transform(lambda x: x + random.random() if isinstance(x, TensorImage) else x)
+    dl = TfmdDL(
+        images, bs, shuffle=True, num_workers=0, after_item=jitter, after_batch=aug_transforms(min_scale=0.7, size=8)
+    )
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 3))
+    assert learner(model, dl, None, CrossEntropyLossFlat(), [make()]).check_accumulation().exact

@@ -2,17 +2,38 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Callback
+from fastai.basics import Callback, CrossEntropyLossFlat
+from fastai.callback.training import GradientAccumulation
 from random_models import MIXERS, STATEFUL, STEADY, Mixed
 from real_models import WINDOW, Rows, Setup, Wired
-from support import EXACT, classes, error, learner, mlp, profiled_peak, randn, said, trained_pair, weights
+from support import (
+    EXACT,
+    CpuMixedPrecision,
+    classes,
+    error,
+    learner,
+    mlp,
+    profiled_peak,
+    randn,
+    said,
+    trained_pair,
+    weights,
+)
 from torch import nn
 
-from fastai_accum import AccumulateGradients, AccumulationWarning, GradientNoiseScale, MicroBatch
+from fastai_accum import (
+    AccumulateBatchNorm,
+    AccumulateGradients,
+    AccumulationWarning,
+    CheckpointActivations,
+    GradientNoiseScale,
+    MicroBatch,
+)
 
 
 def setup_of(model, loss=F.cross_entropy, heavy=("body.0",), **options):
@@ -82,23 +103,20 @@ def test_a_model_is_examined_again_when_it_changes(how):
 
     first = {"flag": (False, 0.5), "mode": (True, 0.5)}.get(how, (True, 0.0))
     parts = {"body": mlp(4), "middle": nn.Identity(), "head": nn.Linear(4, 3).double()}
-    model, shared = Wired(forward, is_on=first[0], strength=first[1], **parts), lambda: [Callback(before_batch=before_batch)]
+    model, shared = (
+        Wired(forward, is_on=first[0], strength=first[1], **parts),
+        lambda: [Callback(before_batch=before_batch)],
+    )
     assert error(*trained_pair(model, classes(), F.cross_entropy, [MicroBatch(4)], 16, shared=shared), model) < EXACT
     with pytest.warns(AccumulationWarning, match="Samples meet"):
         learner(model, classes(), 4, F.cross_entropy, [AccumulateGradients(16), *shared()]).fit(1)
 
 
 def test_a_model_that_is_unchanged_is_examined_once():
-    class Calls(Rows):
-        __module__ = "torch"
-
-        def __call__(self, layer, inputs):
-            self.most += 1
-
     learn = learner(mlp(), classes(64), 4, F.cross_entropy, [AccumulateGradients(16)])
-    learn.model.register_forward_pre_hook(calls := Calls())
+    learn.model.register_forward_pre_hook(rows := Rows())
     learn.fit(2)
-    assert calls.most == 2 * 2 * 16 + 3
+    assert list(rows.seen) == [4, 1, 3] + [4] * 64
 
 
 @pytest.mark.parametrize(
@@ -140,10 +158,8 @@ def test_the_examination_leaves_no_trace():
 
 @pytest.mark.parametrize("bs", [1, 4])
 def test_the_examination_takes_no_more_memory_than_a_micro_batch(bs):
-    from fastai.callback.training import GradientAccumulation
-
     model, ids = nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 4000)), torch.randint(9, (16, 64))
-    loss = lambda pred, y: F.cross_entropy(pred.flatten(0, 1), y.flatten())  # noqa: E731
+    loss = CrossEntropyLossFlat()
     learners = [learner(model, (ids, ids), bs, loss, [make(8)]) for make in (AccumulateGradients, GradientAccumulation)]
     ours, stock = (profiled_peak(lambda learn=learn: learn.fit(1)) for learn in learners)
     assert ours <= 1.05 * stock
@@ -164,6 +180,11 @@ class Posterior:
         self.mean = mean
 
 
+def changes_an_input(m, x):
+    changed = m.in_place(x := x.clone())
+    return m.head(centred(m.body(x)) + changed[:, :4])
+
+
 def reads_a_note(m, x):
     return m.head(centred(m.body(x)) + m.body.last.mean(0)[:4])
 
@@ -172,7 +193,7 @@ def reads_a_note(m, x):
     "forward",
     [
         lambda m, x: m.head(centred(m.wrap(m.body(x)).mean)),
-        lambda m, x: m.head(centred(m.body(x)) + x[:, :4] * m.in_place(x)[:, :4]),
+        changes_an_input,
         reads_a_note,
     ],
 )
@@ -210,7 +231,9 @@ def test_a_callbacks_own_call_finds_the_parts_too():
         F.cross_entropy(callback.learn.model(*callback.learn.xb), *callback.learn.yb).backward()
 
     setup = around(Mixed(centred))
-    (ours, rows), (reference, _) = (setup.trained(WINDOW, Callback(before_step=before_step), *cbs) for cbs in ([MicroBatch(3)], []))
+    (ours, rows), (reference, _) = (
+        setup.trained(WINDOW, Callback(before_step=before_step), *cbs) for cbs in ([MicroBatch(3)], [])
+    )
     torch.testing.assert_close(weights(ours), weights(reference))
     assert rows == 3
 
@@ -249,9 +272,75 @@ def test_only_the_batchnorm_that_is_split_is_counted():
 
 @pytest.mark.parametrize("whole_loss", ["auto", True])
 def test_stock_batchnorm_is_not_left_with_one_row(whole_loss):
-    learn = learner(nn.Sequential(mlp(), nn.BatchNorm1d(3)).double(), classes(9), 9, F.cross_entropy, [MicroBatch(4, whole_loss=whole_loss)])
+    learn = learner(
+        nn.Sequential(mlp(), nn.BatchNorm1d(3)).double(),
+        classes(9),
+        9,
+        F.cross_entropy,
+        [MicroBatch(4, whole_loss=whole_loss)],
+    )
     sizes = []
     learn.model.register_forward_pre_hook(lambda model, xb: sizes.append(len(xb[0])))
     with pytest.warns(AccumulationWarning, match="AccumulateBatchNorm"):
         learn.fit(1)
     assert sizes[:3] == [4, 3, 2]
+
+
+def deep():
+    blocks = nn.Sequential(*(nn.Sequential(mlp(4, 4), Mixed(centred) if i == 1 else nn.Tanh()) for i in range(3)))
+    return setup_of(Wired(lambda m, x: m.blocks(m.body(x)), body=mlp(4), blocks=blocks))
+
+
+@pytest.mark.parametrize("other", [lambda: CheckpointActivations("blocks.?"), CheckpointActivations])
+def test_parts_with_checkpoints(other):
+    assert deep().error(WINDOW, MicroBatch(3), other())[0] < EXACT
+
+
+def test_parts_with_exact_batchnorm():
+    setup = deep()
+    setup.model.body.insert(1, nn.BatchNorm1d(8).double())
+    setup.model.blocks[1].append(nn.BatchNorm1d(4).double())
+    assert setup.error(WINDOW, MicroBatch(3), AccumulateBatchNorm(exact=True))[0] < EXACT
+
+
+def test_parts_under_autocast():
+    setup, dtypes = replace(deep(), dtype=torch.float32), set()
+    setup.items = [(x.float(), y) for x, y in setup.items]
+    setup.model.body.register_forward_hook(lambda layer, xb, h: dtypes.add(h.dtype))
+    (ours, rows), (reference, _) = (
+        setup.trained(WINDOW, CpuMixedPrecision(torch.bfloat16), *cbs) for cbs in ([MicroBatch(3)], [])
+    )
+    assert (weights(ours) - weights(reference)).norm() < 0.03 * (weights(reference) - weights(setup.model)).norm()
+    assert dtypes == {torch.bfloat16} and rows == 3
+
+
+@pytest.mark.parametrize("most", [2, 3])
+def test_parts_find_the_size_that_the_device_takes(most):
+    def limit(layer, xb):
+        if len(xb[0]) > most:
+            raise torch.OutOfMemoryError("out of memory")
+
+    setup, splitter = around(Mixed(centred)), MicroBatch()
+    ours, reference = setup.learner(WINDOW, splitter), setup.learner(WINDOW)
+    ours.model.body[0].register_forward_pre_hook(limit)
+    for learn in ours, reference:
+        learn.fit(2, 0.1)
+    assert splitter.micro_size == most and error(ours, reference, setup.model) < EXACT
+
+
+def test_parts_within_a_budget():
+    setup = setup_of(
+        Wired(lambda m, x: centred(m.body(x)), body=nn.Sequential(mlp(20_000), nn.Tanh(), nn.AdaptiveAvgPool1d(3)))
+    )
+    splitter = MicroBatch(memory="6MB")
+    assert setup.error(WINDOW, splitter)[0] < EXACT and 1 <= splitter.micro_size < WINDOW
+
+
+def test_a_compiled_model_is_examined_as_it_was_written():
+    setup = around(Mixed(centred))
+    ours, reference = setup.learner(WINDOW, MicroBatch(3)), setup.learner(WINDOW)
+    ours.model = torch.compile(ours.model, backend="eager")
+    with pytest.warns(AccumulationWarning, match="nothing is split.*outside torch.compile"):
+        ours.fit(1, 0.1)
+    reference.fit(1, 0.1)
+    assert error(ours, reference, setup.model) < EXACT

@@ -5,11 +5,14 @@ from fastai.basics import Callback, CrossEntropyLossFlat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
-from support import EXACT, EXACT_FLOAT32, Watch, error, learner, randn, recorded_losses
+from real_models import TINY, Wired, own_loss
+from support import EXACT, EXACT_FLOAT32, Watch, error, learner, randn, recorded_losses, said
 from text_models import VOCABULARY, CausalLM, padded_ids
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from fastai_accum import AccumulationWarning, MicroBatch, TokenNormalize
+from fastai_accum.batch.nests import tensors_in
 
 
 def trained(model, batches, loss, *cbs, pad_idx=0):
@@ -152,3 +155,140 @@ def test_short_samples_share_a_micro_batch_of_tokens():
 def test_n_tokens_needs_pad_idx_and_no_other_size(options):
     with pytest.raises(ValueError, match="Give pad_idx, and neither"):
         MicroBatch(n_tokens=64, **options)
+
+
+class Margin(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pooled = Pooled()
+
+    def forward(self, *parts):
+        chosen, rejected = parts[0].values() if len(parts) == 1 else parts
+        return self.pooled(chosen) - self.pooled(rejected)
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=6, max_size=6), min_size=2, max_size=3),
+    st.booleans(),
+    st.sampled_from([{"size": 2}, {"n_tokens": 20}]),
+)
+@settings(max_examples=30)
+def test_no_token_of_either_sequence_is_cut_in_any_batch(lengths, is_named, options):
+    torch.manual_seed(0)
+
+    def padded(own):
+        return pad_sequence([torch.randint(1, VOCABULARY, (length,)) for length in own], batch_first=True)
+
+    pairs = [[padded(own) for own in zip(*batch, strict=True)] for batch in lengths]
+    batches = [(*([{"chosen": a, "rejected": b}] if is_named else (a, b)), torch.arange(6) % 3) for a, b in pairs]
+    model, tokens = (
+        Margin(),
+        Watch("after_pred", lambda learn: sum(int(ids.count_nonzero()) for ids in tensors_in(learn.xb))),
+    )
+    ours = learner(
+        model, batches, None, F.cross_entropy, [MicroBatch(pad_idx=0, **options), tokens], n_inp=2 - is_named
+    )
+    reference = learner(model, batches, None, F.cross_entropy, n_inp=2 - is_named)
+    for learn in ours, reference:
+        learn.fit(1)
+    assert error(ours, reference, model) < EXACT
+    assert sum(tokens.seen) == sum(a + b for batch in lengths for a, b in batch)
+
+
+def test_each_sequence_is_cut_by_its_own_content():
+    ids, shapes = ids_of_known_lengths(), Watch("after_pred", lambda learn: [x.shape[1] for x in learn.xb])
+    batches = [(ids, ids[:, :4].clone().index_fill(1, torch.tensor([2, 3]), 0), torch.arange(12) % 3)]
+    learner(Margin(), batches, None, F.cross_entropy, [MicroBatch(4, pad_idx=0), shapes], n_inp=2).fit(1)
+    assert shapes.seen == [[9, 2], [5, 2], [3, 2]]
+
+
+class Attending(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.embed, self.read = nn.Embedding(VOCABULARY, VOCABULARY).double(), read
+
+    def forward(self, batch):
+        h = self.embed(batch["input_ids"])
+        return self.read(h, batch).mT
+
+
+def attend(h, mask):
+    return F.scaled_dot_product_attention(h[:, None], h[:, None], h[:, None], mask)[:, 0]
+
+
+def causal_mask(ids):
+    return torch.ones(len(ids), 1, 10, 10).tril().bool()
+
+
+# What a batch holds beside its ids, how the model reads it, its targets, and whether it is cut.
+EXTRAS = {
+    "labels shifted by one": (lambda ids: {}, lambda h, b: h[:, :-1], lambda ids: ids[:, 1:], True),
+    "shared positions": (
+        lambda ids: {"position_ids": torch.arange(10)[None]},
+        lambda h, b: h * b["position_ids"][..., None],
+        lambda ids: ids,
+        True,
+    ),
+    "4-D mask": (
+        lambda ids: {"attention_mask": causal_mask(ids)},
+        lambda h, b: attend(h, b["attention_mask"]),
+        lambda ids: ids,
+        True,
+    ),
+    "4-D bias": (
+        lambda ids: {"bias": causal_mask(ids).double().log()},
+        lambda h, b: attend(h, b["bias"]),
+        lambda ids: ids,
+        False,
+    ),
+    "frames": (
+        lambda ids: {"input_features": randn(12, VOCABULARY, 10)},
+        lambda h, b: h + b["input_features"].mT,
+        lambda ids: ids,
+        False,
+    ),
+    "a prefix": (lambda ids: {}, lambda h, b: F.pad(h, (0, 0, 3, 0)), lambda ids: F.pad(ids, (3, 0)), False),
+}
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_what_stands_beside_the_ids_is_cut_or_left_whole(name):
+    extras, read, target, is_cut = EXTRAS[name]
+    model, ids = Attending(read), ids_of_known_lengths()
+    batches = [({"input_ids": ids, **extras(ids)}, target(ids))]
+    (ours, reference, shapes), messages = said(trained, model, batches, nn.CrossEntropyLoss(ignore_index=0))
+    assert error(ours, reference, model) < EXACT and bool(messages) != is_cut
+    assert shapes == (CUT if is_cut else [(4, 10)] * 3)
+
+
+@pytest.mark.parametrize("kind", ["waveform", "spectrogram"])
+def test_audio_models(kind):
+    from transformers import Wav2Vec2Config, Wav2Vec2ForCTC, WhisperConfig, WhisperForConditionalGeneration
+
+    labels = ids_of_known_lengths().where(ids_of_known_lengths() != 0, -100)
+    if kind == "waveform":
+        drops = dict.fromkeys(
+            ["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop"], 0.0
+        )
+        convolutions = {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "num_conv_pos_embedding_groups": 2}
+        net = Wav2Vec2ForCTC(
+            Wav2Vec2Config(vocab_size=VOCABULARY, apply_spec_augment=False, **convolutions, **drops, **TINY)
+        )
+        mask = torch.arange(120) < torch.randint(90, 120, (12, 1))
+        batch = {"input_values": randn(12, 120) * mask, "attention_mask": mask.long(), "labels": labels}
+    else:
+        sizes = {
+            f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+        }
+        ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+        config = WhisperConfig(
+            vocab_size=VOCABULARY, num_mel_bins=10, d_model=8, max_source_positions=8, **sizes, **ids
+        )
+        net, batch = WhisperForConditionalGeneration(config), {"input_features": randn(12, 10, 16), "labels": labels}
+    model, batches = Wired(lambda m, batch: m.net(**batch), net=net.double()), [(batch, labels)]
+    ours, reference = (
+        learner(model, batches, None, own_loss, cbs, lr=1e-3) for cbs in ([MicroBatch(4, pad_idx=0)], [])
+    )
+    for learn in ours, reference:
+        said(learn.fit, 2)
+    assert error(ours, reference, model) < EXACT_FLOAT32

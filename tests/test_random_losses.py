@@ -45,10 +45,6 @@ def test_a_random_loss(seed):
     assert gap(moved, reference) < EXACT or said, str(loss)
     assert not (said and is_plain), str(loss)
 
-    # Where samples may meet inside the model, the part where they do not is named.
-    may_meet = not all(summand.is_plain for summand in loss.at("model", "model's attribute"))
-    is_hidden = loss.at("model's attribute") and not is_plain
-    splitter = MicroBatch(loss.size, modules="net" if may_meet or is_hidden else "auto")
-    moved, said, sizes = trained(loss, seed, WINDOW, splitter)
+    moved, said, sizes = trained(loss, seed, WINDOW, MicroBatch(loss.size))
     assert gap(moved, reference) < EXACT and not said, str(loss)
     assert max(sizes) <= max(loss.size, 2), str(loss)

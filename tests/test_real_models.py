@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from real_models import MODELS, WINDOW, Rows, dpo_as_two_tensors, vq_vae
 from support import EXACT, EXACT_FLOAT32, error, learner, randn, said, weights
 from torch import nn
 
-from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch
+from fastai_accum import AccumulateGradients, MicroBatch
 from fastai_accum.plain.determinism import IN_TRIAL
 
 

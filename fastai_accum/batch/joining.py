@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .axes import Axis, has_rows
+from .axes import Axis, first_stray, has_rows
 from .nests import map_leaves
 from .rows import Batch
 
@@ -38,7 +38,9 @@ def join(parts: Sequence[Any], axes: Any) -> Any:
 def join_batches(batches: Sequence[Batch], with_inputs: bool = True) -> Batch:
     "One batch with the samples of all `batches`."
     first, samples = batches[0], sum(batch.samples for batch in batches)
-    axes = first.axes if with_inputs else ((), first.axes[1])
+    # In a small batch, a stray or a shared part may look like the samples' own by chance.
+    clearest = max(batches, key=lambda batch: (first_stray(batch.axes) is not None, batch.samples))
+    axes = clearest.axes if with_inputs else ((), clearest.axes[1])
     xb, yb = join([(batch.xb if with_inputs else (), batch.yb) for batch in batches], axes)
     prepared = join([batch.data[2] for batch in batches], map_leaves(lambda _: Axis(0), first.data[2]))
     return first.with_data((xb, yb, prepared), samples, known_axes=axes)

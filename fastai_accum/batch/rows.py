@@ -13,7 +13,16 @@ from typing import Any
 
 from torch import Tensor
 
-from .axes import Rows, count_samples, first_stray, holds_samples, readings, sample_axes, tensor_axes
+from fastai_accum.batch.axes import (
+    Rows,
+    Style,
+    count_samples,
+    first_stray,
+    holds_samples,
+    readings,
+    sample_axes,
+    tensor_axes,
+)
 from .nests import map_leaves, map_tensors, tensors_in
 from ..plain.attributes import Attributes
 
@@ -30,21 +39,25 @@ class Batch:
     steps: int = 1  # in time, if it is a chunk of longer sequences
     rows: Rows | None = None  # of the large batch that it was taken from
     kept: tuple[tuple[int, int], ...] = ()  # the start and stop of each sequence, if its padding was cut
-    time_first: bool = False
+    style: Style = "rows"
     items_per_row: float = 1  # of the dataset, where a collator packs or stacks them
     known_axes: Any = None
 
     @property
     def axes(self) -> Any:
         "A nest of `Axis` for the inputs and one for the targets."
-        self.known_axes = self.known_axes or sample_axes((self.xb, self.yb), self.samples, self.time_first)
+        self.known_axes = self.known_axes or sample_axes((self.xb, self.yb), self.samples, self.style)
         return self.known_axes
+
+    @property
+    def is_time_first(self) -> bool:
+        return self.style == "time first"
 
     @property
     def is_plain(self) -> bool:
         "Whether it is made of nothing but tensors with a row for each sample."
         parts, rows = (*self.xb, *self.yb), (self.samples,)
-        return not self.time_first and all(isinstance(part, Tensor) and part.shape[:1] == rows for part in parts)
+        return not self.is_time_first and all(isinstance(part, Tensor) and part.shape[:1] == rows for part in parts)
 
     @property
     def data(self) -> tuple[Any, ...]:
@@ -55,15 +68,15 @@ class Batch:
         "Another batch like this one."
         xb, yb, values = data
         prepared = [(owner, each) for (owner, _), each in zip(self.prepared, values, strict=True)]
-        same = {name: getattr(self, name) for name in ("state", "steps", "time_first", "items_per_row", "known_axes")}
+        same = {name: getattr(self, name) for name in ("state", "steps", "style", "items_per_row", "known_axes")}
         return Batch(xb, yb, samples, prepared, **same | others)
 
-    def own_tensors(self) -> list[Tensor]:
-        "Those that the samples do not all share."
+    def own_tensors(self) -> list[tuple[Tensor, bool]]:
+        "Every tensor, and whether it is the samples' own and not shared by them."
         if self.is_plain:
-            return [*self.xb, *self.yb, *tensors_in(self.data[2])]
-        pairs = tensor_axes(self.axes, (self.xb, self.yb))
-        return [tensor for tensor, axis in pairs if axis.dim is not None and tensor.ndim] + tensors_in(self.data[2])
+            return [(tensor, True) for tensor in (*self.xb, *self.yb, *tensors_in(self.data[2]))]
+        pairs = [(tensor, axis.dim is not None) for tensor, axis in tensor_axes(self.axes, (self.xb, self.yb))]
+        return [pair for pair in pairs if pair[0].ndim] + [(tensor, True) for tensor in tensors_in(self.data[2])]
 
     def data_of(self, rows: Rows) -> tuple[Any, ...]:
         "The `data` of some samples: views, if `rows` is a slice."
@@ -73,20 +86,25 @@ class Batch:
             return tuple(part[rows] for part in self.xb), tuple(part[rows] for part in self.yb), prepared  # far quicker
         return *map_leaves(lambda axis, leaf: axis.take(leaf, rows, samples), self.axes, (self.xb, self.yb)), prepared
 
+    @property
+    def has_regular_inputs(self) -> bool:
+        "Whether they have a row for each sample, but for what all share."
+        return self.is_plain or (holds_samples(self.axes[0]) and not first_stray(self.axes[0]))
+
     def inputs(self) -> "Batch":
         "Without the targets. If the inputs have more rows than those, their rows are the samples."
-        if not self.time_first and (first_stray(self.axes[0]) or not holds_samples(self.axes[0])):
+        if self.is_plain:
+            return Batch(self.xb, (), self.samples, state=self.state)
+        if not self.is_time_first and not self.has_regular_inputs:
             rows = count_samples(self.xb, (), self.samples)
             return Batch(self.xb, (), rows, state=self.state)
-        return Batch(
-            self.xb, (), self.samples, [], self.state, time_first=self.time_first, known_axes=(self.axes[0], ())
-        )
+        return Batch(self.xb, (), self.samples, [], self.state, style=self.style, known_axes=(self.axes[0], ()))
 
 # %% ../../nbs/batch/02_rows.ipynb #e4747755
 def take_samples(batch: Batch, rows: list[int]) -> Batch:
     "A copy of these samples, for a trial."
     some = batch.with_data(batch.data_of(rows), len(rows), known_axes=batch.axes)
-    listed = set() if batch.is_plain else set(some.own_tensors()) & set(batch.own_tensors())
+    listed = set() if batch.is_plain else {tensor for tensor, is_own in batch.own_tensors() if is_own}
     return some.with_data(map_tensors(lambda each: each.clone() if each in listed else each, some.data), len(rows))
 
 # %% ../../nbs/batch/02_rows.ipynb #ba618bd6
@@ -104,7 +122,7 @@ def loaded(batch: Sequence[Any], told: int | None = None) -> Batch:
     "A batch as a loader yields it, with the target last."
     xb, yb = tuple(batch[:-1]), tuple(batch[-1:])
     counted = readings(xb, yb, told)[0]
-    return Batch(xb, yb, counted.samples, time_first=counted.time_first)
+    return Batch(xb, yb, counted.samples, style=counted.style)
 
 # %% ../../nbs/batch/02_rows.ipynb #b5ee1602
 def with_a_row_each(attributes: Attributes, samples: int) -> Attributes:

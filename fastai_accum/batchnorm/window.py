@@ -257,7 +257,11 @@ class WindowBatchNorm:
         self._share(to_true_scale := correction / self.position.loss_scale)
         windows = [(layer, site, pool(site.rows.values())) for layer, site in self._sites()]
         if windows and not torch.cat([window.variance for _, _, window in windows]).isfinite().all():
-            self.warnings.once("nan", "A BatchNorm layer's input held NaN or inf, so that window made no update.")
+            self.warnings.once(
+                "nan",
+                "A BatchNorm layer's input held NaN or inf, so that window made no update. "
+                "Look for them in the inputs, or lower the learning rate.",
+            )
             return False
         for layer, site, window in windows:
             _move_running_statistics(layer, window)

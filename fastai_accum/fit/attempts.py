@@ -20,6 +20,7 @@ from .sizing import Sizing, resident_bytes
 from ..model.outputs import CannotSplit
 from ..plain.budget import bytes_in
 from ..plain.meter import is_out_of_memory, measure_memory
+from ..plain.upstream import has_output_hook
 from ..window.runner import Runner
 from ..window.verdict import Redo
 
@@ -94,6 +95,13 @@ class Attempts:
                 return self._leave_general("the whole batch's outputs and loss ran out of memory", error)
             if isinstance(error, CannotSplit):
                 return self._split_finer(error) or self._leave_general(error.reason, error)
+            if (
+                is_whole
+                and isinstance(error, RuntimeError)
+                and not is_out_of_memory(error)
+                and self._keep_hooks_whole()
+            ):
+                return "redo"
             if not (is_out_of_memory(error) and may_shrink):
                 raise
             return "memory"
@@ -105,6 +113,14 @@ class Attempts:
             return None
         splitter.whole[error.module] = error.reason
         return "redo"
+
+    def _keep_hooks_whole(self) -> bool:
+        "A U-Net's hooks hand values from one part to another, and would hand on a micro-batch's."
+        splitter = self.runner.findings.splitter
+        hooked = filter(has_output_hook, splitter.were_split - {self.runner.learn.model, *splitter.whole})
+        found = dict.fromkeys(hooked if splitter.may_find_parts else (), "a hook may hand on one of its values")
+        splitter.whole |= found
+        return bool(found)
 
     def _leave_general(self, obstacle: str, error: Exception) -> Reason:
         route = self.runner.route

@@ -164,5 +164,5 @@ class Gathering(Source):
             self.runner.warnings.once(
                 "rounding",
                 f"{given} is no multiple of {name} ({step}), so each window is rounded up to "
-                f"{step * math.ceil(self.size / step)} {self.unit.removeprefix('n_')}.",
+                f"{step * math.ceil(self.size / step)} {self.unit.removeprefix('n_')}. Give a multiple of {step}.",
             )

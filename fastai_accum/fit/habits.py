@@ -65,7 +65,7 @@ class _Watch(FunctionMode):
         sort = "difference" if operation == "sub" and "weight" in sorts else min(sorts) if len(sorts) == 1 else "mixed"
         self._sorts |= {tensor.data_ptr(): sort for tensor in results if tensor.data_ptr() not in inputs}
 
-# %% ../../nbs/fit/12_habits.ipynb #99342e88
+# %% ../../nbs/fit/12_habits.ipynb #f3249e17
 @contextmanager
 def _watched(runner: Runner, callback: Callback, in_mid_window: bool) -> Iterator[None]:
     learn = runner.learn
@@ -83,7 +83,7 @@ def _watched(runner: Runner, callback: Callback, in_mid_window: bool) -> Iterato
         runner.warnings.once(
             "second pass",
             f"{type(callback).__name__} {habit} at the update, where it has only a part of the large batch. "
-            "Load the large batch and use MicroBatch(), on one process.",
+            f"To mend that, {runner.remedy}.",
         )
 
 # %% ../../nbs/fit/12_habits.ipynb #9331d309

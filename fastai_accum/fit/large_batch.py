@@ -44,20 +44,19 @@ class LargeBatch:
         self.split, self._avoids_one = split, avoids_one
         self.sequences: Sequences | None = None  # where padding is cut
 
-    def obstacle(self, may_cut_inputs_alone: bool) -> str | None:
+    def obstacle(self, may_cut_inputs_alone: bool, is_told: bool) -> str | None:
         "Why only the inputs can be cut. Raises if they cannot either."
         whole = self.whole
         if self.split or whole.is_plain or not whole.samples:
             return None
-        if whole.time_first:
+        if whole.is_time_first:
             raise ValueError(f"The batch's {whole.samples} samples lie along its second dimension. {_WAYS_TO_SPLIT}")
         inputs, stray = whole.inputs(), first_stray(whole.axes)
         if stray is None and holds_samples(whole.axes[0]):
             return None
-        is_regular = holds_samples(inputs.axes[0]) and not first_stray(inputs.axes[0])
         counts = {len(tensor) for tensor in tensors_in(whole.yb) if tensor.ndim}
-        is_sure = any(rows and inputs.samples % rows == 0 for rows in (whole.samples, *counts))
-        if _is_one_row(inputs) or (may_cut_inputs_alone and is_regular and is_sure):
+        is_sure = is_told or any(rows and inputs.samples % rows == 0 for rows in (whole.samples, *counts))
+        if _is_one_row(inputs) or (may_cut_inputs_alone and inputs.has_regular_inputs and is_sure):
             return "the inputs and the targets do not have a row for each sample alike"
         if stray is None:
             raise ValueError(f"The batch's inputs hold no tensor with a row for each sample. {_WAYS_TO_SPLIT}")
@@ -120,16 +119,14 @@ def split_by(split: Split, whole: Batch, size: int) -> list[Batch]:
     found = split(given, size)
     pieces = list(found) if isinstance(found, Iterable) else []
     if not pieces or not all(isinstance(piece, tuple | list) and len(piece) == len(given) for piece in pieces):
-        raise ValueError(
-            f"split(batch, size) must return micro-batches, each a tuple of {plural(len(given), 'part')} like the batch."
-        )
+        raise ValueError(f"split(batch, size) must return micro-batches, each a tuple of {plural(len(given), 'part')}.")
     if len(pieces) != len(sizes := micro_batch_sizes(whole.samples, size)):
         raise ValueError(
             f"split made {plural(len(pieces), 'piece')} of {whole.samples} samples at a size of {size}. "
             "Have it put `size` samples into each but the last."
         )
     return [
-        Batch(tuple(piece[:inputs]), tuple(piece[inputs:]), samples, time_first=whole.time_first)
+        Batch(tuple(piece[:inputs]), tuple(piece[inputs:]), samples, style=whole.style)
         for piece, samples in zip(pieces, sizes, strict=True)
     ]
 

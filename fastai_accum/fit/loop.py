@@ -255,7 +255,7 @@ class Loop:
         "Keep the first `real` of the batch's `samples`. Returns how many are left."
         counted = readings(self.learn.xb, self.learn.yb, samples)[0]
         if counted.is_regular and counted.samples == samples:
-            batch = Batch(self.learn.xb, self.learn.yb, samples, time_first=counted.time_first)
+            batch = Batch(self.learn.xb, self.learn.yb, samples, style=counted.style)
             self.runner.show(batch.with_data(batch.data_of(slice(real)), real))
             return real
         if real:

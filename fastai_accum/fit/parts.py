@@ -15,6 +15,7 @@ from ..batch.joining import axes_by_size
 from ..batch.rows import Batch
 from ..distributed.ddp import unwrapped
 from .large_batch import LargeBatch
+from ..model.examination import Examination
 from ..model.joined_outputs import Output
 from ..model.splitting import run_split, splitting, splitting_parts
 from ..plain.attributes import swapped
@@ -34,11 +35,11 @@ class Parts:
         return splitting(self.splitter, self.named or [self.model])
 
     @contextmanager
-    def ready(self, samples: int) -> Iterator[None]:
+    def ready(self, whole: Batch) -> Iterator[None]:
         "Wrap the general route, from forward to backward. A loss may call a part of the model too."
         self.splitter.were_split.clear()
         with (
-            swapped(self.splitter, samples=samples, in_model=bool(self.named)),
+            swapped(self.splitter, samples=whole.samples, rows=whole.inputs().samples, in_model=bool(self.named)),
             splitting_parts(self.splitter, self.named or [self.model]),
         ):
             yield
@@ -46,9 +47,14 @@ class Parts:
     def examine(self, large: LargeBatch, size: int) -> None:
         "Raise `Redo` if the batch needs another route than it was about to take."
         runner, splitter, route = self.runner, self.splitter, self.runner.route
-        if self.named or not large.whole.samples:
+        if self.named or not large.whole.samples or large.is_one_row:
             return
-        found = examine_model(runner, large.whole, size, large.split and large.samples_to_examine)
+        if large.split:
+            found = examine_model(runner, large.whole, size, large.samples_to_examine)
+        elif large.whole.has_regular_inputs or large.whole.inputs().samples == 2 * large.whole.samples:
+            found = examine_model(runner, large.whole, size)
+        else:  # such as the points of several clouds
+            found = Examination(is_uneven=True)
         if found.carried:
             raise ValueError(
                 f"The model carries {found.carried} from one batch to the next, so a micro-batch would start from "
@@ -96,7 +102,7 @@ class Parts:
         if is_large and not paths and self.named:
             runner.warnings.once(
                 "unsplit",
-                "The model calls none of modules= on the batch, so nothing is split. Name the modules that it does call.",
+                "The model calls none of modules= on the batch, so nothing is split. Name those that it calls.",
             )
         elif is_large and not paths:
             runner.warnings.once(

@@ -7,6 +7,7 @@ __all__ = ['Source']
 
 # %% ../../nbs/fit/03_source.ipynb #88b17c97
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from fastai.callback.core import CancelBatchException
@@ -16,6 +17,7 @@ from ..batch.axes import count_samples, readings
 from ..batch.joining import axes_by_size, join
 from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch, micro_batch_sizes, slices, with_a_row_each
+from .loaders import collated_samples
 from .shards import batches_in
 from ..loss.terms import Count, Term, WindowLoss
 from ..model.state import detach_state
@@ -58,7 +60,7 @@ class Source:
         self.runner, self.learn, self.replicas, self.chunk = runner, runner.learn, runner.replicas, chunk
         self.splits = chunk is not None or self.replicas.count > 1  # whether a window can have several parts
         self.window: Window | None = None
-        self._chunks_per_batch = 1
+        self._chunks_per_batch, self._is_told = 1, False  # whether the loader has told the batch's size
         self._changes: AttributeChanges | None = None
 
     def check(self) -> None:
@@ -116,16 +118,28 @@ class Source:
     def _read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
         "Where the shapes allow two readings, the earlier batches decide, or else the model does."
         findings, batches = self.runner.findings, []
-        for samples, time_first, _ in readings(xb, yb, told):
+        for samples, style, _ in readings(xb, yb, told):
             is_regrouped = told and samples and (samples == 1 or samples > told)
-            items_per_row = told / samples if told and is_regrouped else 1
-            batches.append(Batch(xb, yb, samples, time_first=time_first, items_per_row=items_per_row))
-        if batches[1:] and findings.time_first is None and self.splits and not self.chunk:
-            apart = (batch for batch in batches if examine_model(self.runner, batch, self._trial_size(batch)).are_apart)
-            batches = [next(apart, None) or min(batches, key=lambda batch: batch.time_first)]
-        batch = min(batches, key=lambda batch: batch.time_first != bool(findings.time_first))
-        findings.time_first = batch.time_first
+            batches.append(
+                Batch(xb, yb, samples, style=style, items_per_row=told / samples if told and is_regrouped else 1)
+            )
+        if batches[1:] and findings.style is None and self.splits and not self.chunk:
+            batches = [self._likeliest(batches, told or 0)]
+        batch = min(batches, key=lambda batch: batch.style != findings.style)
+        findings.style, self._is_told = batch.style, told is not None
         return batch
+
+    def _likeliest(self, batches: list[Batch], told: int) -> Batch:
+        "The first reading in which the model keeps the samples apart."
+        pairs_first = sorted(batches, key=lambda batch: batch.inputs().samples != 2 * told)
+        # What is to be cut is tried as pairs of rows first, since a trial in time would take all of those at once.
+        for batch in batches if self.streams else pairs_first:
+            if (
+                batch.inputs().has_regular_inputs
+                and examine_model(self.runner, batch, self._trial_size(batch)).are_apart
+            ):
+                return batch
+        return pairs_first[0]
 
     def _trial_size(self, batch: Batch) -> int:
         "The most samples that are known to fit."
@@ -135,8 +149,14 @@ class Source:
         "Call before a micro-batch, if the model is to see only a part of the window."
         assert self.window is not None
         if self.splits and not self.window.has_begun:
-            found = examine_model(self.runner, batch, batch.samples)
-            if self.capacity(batch.samples, 0) * self.replicas.count > 1 or self.counts_tokens:
+            samples, is_by_rows = (
+                round(batch.samples * batch.items_per_row),
+                batch.items_per_row == 1 and batch.has_regular_inputs,
+            )
+            found = examine_model(
+                self.runner, batch, samples, None if is_by_rows else partial(collated_samples, self.learn, batch)
+            )
+            if self.capacity(samples, 0) * self.replicas.count > 1 or self.counts_tokens:
                 warn_of(self.runner, found)
 
     def batch_cancelled(self, cancellation: CancelBatchException) -> None:

@@ -107,7 +107,7 @@ class Splitting(Source):
         if (split := self.options.split) is None:
             return super()._read(xb, yb, told)
         singles = told or len(list(split((*xb, *yb), 1)))
-        return Batch(xb, yb, singles, time_first=any(each.time_first for each in readings(xb, yb, singles)))
+        return Batch(xb, yb, singles, style=max(each.style for each in readings(xb, yb, singles)))
 
     def room(self) -> float:
         budget = self.options.memory
@@ -131,7 +131,7 @@ class Splitting(Source):
         runner, options = self.runner, self.options
         large = LargeBatch(whole, self._cores, options.split, avoids_one=runner.batchnorm.has_stock_layers)
         may_cut_inputs_alone = options.whole_loss is not False and runner.findings.splitter.may_find_parts
-        if not self._parts.named and (obstacle := large.obstacle(may_cut_inputs_alone)):
+        if not self._parts.named and (obstacle := large.obstacle(may_cut_inputs_alone, self._is_told)):
             runner.route.general, self._cuts_inputs_alone = runner.route.general or obstacle, True
         may_fail = options.size is None or self.trimming or self.replicas.count > 1 or runner.has_users_code
         runner.drop_graph()
@@ -211,7 +211,7 @@ class Splitting(Source):
                 at_once = batches[0].samples if batches else min(size, samples)
                 runner.batchnorm.begin_window(samples / at_once * self.replicas.count)
             self.window = General(runner, partial(self._parts.predict, large, batches, size))
-            with self._parts.ready(samples):
+            with self._parts.ready(large.whole):
                 self._target_weight = self.window.add(large.whole)
         else:
             # In a trial two, since the second meets the first one's gradients. Uncut, since later text may be longer.
@@ -257,7 +257,7 @@ class Splitting(Source):
         elif batches and runner.route.obstacle:
             self._target_weight = read_whole(runner, whole, self._predict_plainly(large, batches)).target_weight
         else:
-            with self._parts.ready(whole.samples):
+            with self._parts.ready(whole):
                 output = self._parts.predict(large, batches, size)
                 self._target_weight = read_whole(runner, whole, output).target_weight
 

@@ -162,11 +162,16 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
     # `max(count, 1)` looks like a constant for as long as the count is 0.
     return Proof(tuple(weighings), gap, is_lasting=not (is_empty and any("sum" in each for each in weighings)))
 
-# %% ../../nbs/loss/07_proof.ipynb #8bcadbcb
+# %% ../../nbs/loss/07_proof.ipynb #1ec052e7
 def without_trials(real: Traced, reason: str) -> Proof:
-    "By samples, unless it is a plain sum: what stock accumulation would do, or better."
-    are_sums = [all(term.kind == "sum" and abs(term.factor) == 1 for term in terms) for terms in real.terms]
-    return Proof(tuple("sum" if is_sum else "samples" for is_sum in are_sums), Unproved(reason))
+    "By samples, unless it is a plain sum or a single mean: what stock accumulation would do, or better."
+
+    def weighing(terms: list[Term]) -> tuple[Weighing, ...] | Weighing:
+        if len(terms) == 1 and terms[0].kind in ("mean", "ratio") and terms[0].factor == 1:
+            return (terms[0].kind,)
+        return "sum" if all(term.kind == "sum" and abs(term.factor) == 1 for term in terms) else "samples"
+
+    return Proof(tuple(map(weighing, real.terms)), Unproved(reason))
 
 # %% ../../nbs/loss/07_proof.ipynb #40367793
 class Trials(NamedTuple):

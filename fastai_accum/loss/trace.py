@@ -82,9 +82,11 @@ class LossTrace(FunctionMode):
         self._model_graph = range(since, next_graph_number())
 
     def add_rows(self, tensors: Iterable[tuple[Tensor, int]], first_number: int = 0) -> None:
-        "These are of the batch. Each comes with its `Axis.blocks`."
+        "These are of the batch. Each comes with its `Axis.blocks`, or 0 if the samples share it."
         with DisableTorchFunction():
             for number, (tensor, blocks) in enumerate(tensors, first_number):
+                if not blocks:
+                    continue
                 origin = leaf("rows", tensor, FROM_BATCH)
                 # Not in the signature: a tensor that a batch holds twice is two tensors in a trial.
                 origin.args, origin.outside = (blocks,), number + 1

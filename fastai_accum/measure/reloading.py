@@ -6,10 +6,9 @@
 __all__ = ['Epoch', 'epoch_of', 'Reloaded']
 
 # %% ../../nbs/measure/02_reloading.ipynb #bcf8e54d
-import copy
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -17,17 +16,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fastai.data.load import DataLoader
-from fastai.torch_core import to_device
-from fastcore.basics import chunked
 from torch import Tensor
 
 from ..batch.axes import Axis, RaggedError
 from ..batch.joining import join_batches
 from ..batch.nests import map_leaves, map_tensors, tensors_in
 from ..batch.rows import Batch, loaded, micro_batch_sizes, slices
-from ..fit.loaders import batch_size, counting
-from ..plain.determinism import EqualNoise
-from ..plain.snapshot import RandomState
+from ..fit.loaders import Collator, batch_size, collated, collator_of, counting
 
 # %% ../../nbs/measure/02_reloading.ipynb #eee40288
 class Epoch(ABC):
@@ -85,20 +80,13 @@ class Epoch(ABC):
         yb = map_leaves(partial(pad, self._ignore_index), batch.axes[1], batch.yb, *(other.yb for other in others))
         return batch.with_data((xb, yb, []), batch.samples)
 
-# %% ../../nbs/measure/02_reloading.ipynb #4293f87e
+# %% ../../nbs/measure/02_reloading.ipynb #4f9ad3f9
 class _Collated(Epoch):
-    def __init__(
-        self, dl: Any, groups: list[Any], load: Callable[[Any], Any], collate: Callable[[Any], Any], ignore_index: int
-    ) -> None:
+    def __init__(self, dl: Any, collator: Collator, ignore_index: int) -> None:
+        groups = collator.groups()
         super().__init__(dl, list(map(len, groups)), ignore_index)
-        self._items = functools.cache(lambda index: list(map(load, groups[index])))
-        self._collate = collate
-
-    def _collated(self, items: list[Any]) -> tuple[Any, bool]:
-        "And whether that drew random numbers which could not be made equal."
-        random_state = RandomState(torch.device("cpu"))
-        with EqualNoise():
-            return self._collate(copy.deepcopy(items)), random_state.has_moved()
+        self._items = functools.cache(lambda index: list(map(collator.load, groups[index])))
+        self._collated = partial(collated, collator)
 
     def _make(self, indices: Sequence[int]) -> Any:
         if len(indices) == 1:
@@ -148,21 +136,9 @@ class _Taped(Epoch):
 # %% ../../nbs/measure/02_reloading.ipynb #ed11e59f
 def epoch_of(dl: Any, ignore_index: int) -> Epoch:
     "This moves the random state, and a torch loader's generator."
-    if isinstance(dl, DataLoader):
-        dl = dl.new()
-        if dl.indexed and (size := batch_size(dl)) and type(dl).__iter__ is DataLoader.__iter__:
-            dl.before_iter()
-            groups = list(chunked(dl.get_idxs(), size, dl.drop_last))
-
-            def collate(items: list[Any]) -> Any:
-                batch = dl.do_batch([item for item in items if item is not None])
-                return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
-
-            return _Collated(dl, groups, dl.do_item, collate, ignore_index)
-    is_stock = type(dl).__iter__ is torch.utils.data.DataLoader.__iter__
-    if is_stock and dl.batch_sampler is not None and not isinstance(dl.dataset, torch.utils.data.IterableDataset):
-        return _Collated(dl, list(dl.batch_sampler), dl.dataset.__getitem__, dl.collate_fn, ignore_index)
-    return _Taped(dl, ignore_index)
+    if collator := collator_of(dl):
+        return _Collated(dl, collator, ignore_index)
+    return _Taped(dl.new() if isinstance(dl, DataLoader) else dl, ignore_index)
 
 # %% ../../nbs/measure/02_reloading.ipynb #2e0b6bcf
 class Reloaded:

@@ -101,6 +101,8 @@ def join_outputs(outputs: Sequence[Output], batches: Sequence[Batch] = (), modul
         if is_out_of_memory(error):
             raise
         raise CannotSplit(
-            f"The model's outputs for its micro-batches do not fit together ({error}).", module
+            f"The model's outputs for its micro-batches do not fit together ({error}). Name the parts whose outputs do "
+            "with modules=.",
+            module,
         ) from error
     return Output(nest, first.axes, scalars)

@@ -42,7 +42,7 @@ class StartingState:
     def restore(self) -> None:
         for (module, name), value, contents in self._saved:
             setattr(module, name, value)
-            if contents is not None and contents.shape == value.shape:
+            if contents is not None and contents.shape == value.shape and 0 not in value.stride():
                 value.data.copy_(contents)
 
 # %% ../../nbs/model/07_moving_state.ipynb #36b952dc

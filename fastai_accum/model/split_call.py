@@ -18,7 +18,7 @@ from fastcore.basics import noop
 from torch import Tensor, nn
 
 from ..batch.axes import tensor_axes
-from ..batch.nests import map_tensors, tensors_in, with_tensors
+from ..batch.nests import leaves_in, map_tensors, tensors_in, with_tensors
 from ..batch.rows import Batch, take_samples
 from ..batchnorm.window import WindowBatchNorm
 from ..loss.origins import BY_USER
@@ -32,6 +32,7 @@ from .outputs import CannotSplit, Outputs
 from .state import HiddenState
 from ..plain.attributes import set_attributes
 from ..plain.budget import bytes_in, show_bytes
+from ..plain.determinism import own_graph
 from ..plain.devices import autocast_dtype, device_of, free_memory
 from ..plain.graphs import leaves_behind
 from ..plain.meter import is_out_of_memory, unless_out_of_memory
@@ -98,6 +99,7 @@ class Splitter:
     whole: dict[nn.Module, str] = field(default_factory=dict)  # the modules that must see the large batch, and why
     were_split: set[nn.Module] = field(default_factory=set)  # in the window's pass
     samples: int = 0  # in the large batch
+    rows: int = 0  # in its inputs
     in_model: bool = False  # whether the model is running on that, as against a loss that calls one of its parts
     keeps_batchnorm_whole: bool = False  # where it is stock
 
@@ -115,12 +117,21 @@ class Splitter:
         samples: Callable[[int], Samples] | None = None,
     ) -> Examination:
         "On no more than `size` samples, or on two."
-        counts = dict.fromkeys(max(2, min(most, size, inputs.samples)) for most in (FEW_SAMPLES, size))
+        counts = dict.fromkeys(
+            max(2, min(most, size, size if samples else inputs.samples)) for most in (FEW_SAMPLES, size)
+        )
         take = samples or partial(some_samples, inputs)
-        with self.running(0, scope=None):
+        form = (
+            None
+            if samples
+            else len(inputs.xb)
+            if inputs.is_plain
+            else tuple(axis.dim for axis in leaves_in(inputs.axes[0]))
+        )
+        with self.running(0, scope=None), own_graph():
             with unless_out_of_memory() if size == 1 else nullcontext():
-                return self.examinations.find(module, call, inputs, [partial(take, count) for count in counts])
-            return self.examinations.find(module, call, inputs, [partial(take, 1)])  # which shows its state at least
+                return self.examinations.find(module, call, form, [partial(take, count) for count in counts])
+            return self.examinations.find(module, call, form, [partial(take, 1)])  # which shows its state at least
 
     @contextmanager
     def running(self, index: int, scope: int | None) -> Iterator[None]:
@@ -160,8 +171,8 @@ class SplitCall:
         xb, trace = map_tensors(torch.clone, xb), LossTrace(follows_rows, is_trial)
         if self.module not in self.splitter.with_scalars:
             return self.call(xb), trace
-        inputs = Batch(xb, (), batch.samples, time_first=batch.time_first, known_axes=(batch.axes[0], ()))
-        trace.add_rows((tensor, 1) for tensor in inputs.own_tensors())
+        inputs = Batch(xb, (), batch.samples, style=batch.style, known_axes=(batch.axes[0], ()))
+        trace.add_rows(inputs.own_tensors())
         with trace.stage(BY_USER, is_model=True):
             return self.call(xb), trace
 
@@ -225,7 +236,8 @@ class SplitCall:
         agreement, runs = Agreement(), []
         try:
             for index in range(len(self.batches)):
-                runs.append(self._first_run(index, agreement))
+                with own_graph():
+                    runs.append(self._first_run(index, agreement))
                 hidden.note(index)
                 if index == 0:
                     self._check_room(runs[0][1])

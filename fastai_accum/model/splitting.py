@@ -67,7 +67,7 @@ def _as_batch(arguments: tuple[Any, ...], samples: int) -> Batch:
 def _divided(whole: Batch, sizes: list[int], hidden: HiddenState) -> list[Batch]:
     def pieces(axis: Axis, leaf: Any) -> Iterator[Any]:
         if isinstance(leaf, Tensor) and axis.dim == 0:
-            return iter(leaf.split(sizes))  # a cheaper backward than slices have
+            return iter(torch.split(leaf, sizes))  # a cheaper backward than slices have
         return (axis.take(leaf, rows, whole.samples) for rows in slices(sizes))
 
     remaining = map_leaves(pieces, whole.axes[0], whole.xb)
@@ -99,7 +99,8 @@ class _Splitting:
     def _split(self, size: int, arguments: tuple[Any, ...]) -> Any:
         splitter, module, whole = self.splitter, self.module, _as_batch(arguments, self.splitter.samples)
         rows = whole.samples
-        if not self.is_asked_for and rows > splitter.samples > 0:  # such as a row for each box
+        # Such as a row for each box or each point. A callback may give the model any number of samples.
+        if rows > 2 * splitter.samples > 0 and (not self.is_asked_for or rows == splitter.rows):
             size = math.ceil(size * rows / splitter.samples)
         is_shared = splitter.calls is not None and splitter.batchnorm.replicas.count > 1  # BatchNorm must pool it
         if self.is_asked_for and rows and rows <= size and not is_shared:
@@ -113,7 +114,7 @@ class _Splitting:
                 return output.joined_scalars()
         if not self.is_asked_for:
             return self._call(arguments)
-        with swapped(splitter, in_model=True, samples=rows or splitter.samples), splitting_parts(splitter, [module]):
+        with swapped(splitter, in_model=True, samples=splitter.samples or rows), splitting_parts(splitter, [module]):
             return self._call(arguments)
 
     def _may_split(self, whole: Batch, size: int) -> bool:

@@ -6,8 +6,8 @@
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'compiler_at_work', 'version',
-           'is_in_place', 'own_call', 'count_forward_hooks', 'forward_hooks', 'registries', 'is_saved_buffer',
-           'gradient_hooks', 'FunctionMode']
+           'is_in_place', 'own_call', 'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'registries',
+           'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
@@ -73,6 +73,10 @@ def count_forward_hooks(module: nn.Module) -> int:
 # %% ../../nbs/plain/01_upstream.ipynb #183f04cd
 def forward_hooks(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+# %% ../../nbs/plain/01_upstream.ipynb #664c4899
+def has_output_hook(module: nn.Module) -> bool:
+    return any(layer._forward_hooks for layer in module.modules())
 
 # %% ../../nbs/plain/01_upstream.ipynb #ed8e75f5
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

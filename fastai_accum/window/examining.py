@@ -8,7 +8,6 @@ __all__ = ['examine_model', 'warn_of']
 # %% ../../nbs/window/06_examining.ipynb #44b5adda
 from collections.abc import Callable
 
-from ..batch.axes import first_stray, holds_samples
 from ..batch.rows import Batch
 from ..model.examination import Examination, Samples
 from .runner import Runner
@@ -20,26 +19,22 @@ def examine_model(
     size: int,  # the most samples that are known to fit
     samples: Callable[[int], Samples] | None = None,  # of about so many, if they cannot be taken by their rows
 ) -> Examination:
-    "A model whose inputs cannot be taken apart goes unexamined."
-    inputs, splitter = batch.inputs(), runner.findings.splitter
-    if samples is None and (first_stray(inputs.axes[0]) or not holds_samples(inputs.axes[0])):
-        return Examination()
-    return splitter.examine(runner.learn.model, runner.call_model, inputs, size, samples)
+    "Without `samples`, on the rows of the batch's inputs."
+    return runner.findings.splitter.examine(runner.learn.model, runner.call_model, batch.inputs(), size, samples)
 
 # %% ../../nbs/window/06_examining.ipynb #6a619829
 def warn_of(runner: Runner, found: Examination) -> None:
     "The model will see micro-batches, whatever was `found`."
-    on_one_process, remedy = runner.replicas.count == 1, runner.route.remedy
     if found.meeting:
-        fix = remedy if on_one_process else "have them meet in the loss function, and use MicroBatch()"
+        in_loss = ", or have them meet in the loss function" * (runner.replicas.count > 1)
         runner.warnings.once(
             "meeting",
             f"Samples meet inside {found.meeting}, which sees only a part of the window at a time, so the updates "
-            f"differ from the large batch's. To mend that, {fix}.",
+            f"differ from the large batch's. To mend that, {runner.remedy}{in_loss}.",
         )
     if found.state:
         runner.warnings.once(
             "state",
             f"{found.state} moves with the data, once for each micro-batch where the large batch would move it once. "
-            f"To mend that, {remedy if on_one_process else 'train with MicroBatch() on one process'}.",
+            f"To mend that, {runner.remedy}.",
         )

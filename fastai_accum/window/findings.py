@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from fastcore.basics import noop
 from torch import Tensor
 
+from ..batch.axes import Style
 from ..batchnorm.window import WindowBatchNorm
 from ..loss.proof import Proofs
 from ..loss.terms import Count, Key, Kind
@@ -57,7 +58,7 @@ class Findings:
 
     splitter: Splitter  # with the axes of its outputs, and the proofs
     forecast: Forecast = field(default_factory=Forecast)
-    time_first: bool | None = None  # how the batches are laid out; None before the first
+    style: Style | None = None  # how the batches are laid out; None before the first
     loss_func: Any = None  # of the latest window
     changes_inputs: bool | None = None  # in place; None before the first forward pass
     needs_trace: bool = False  # whether some of the loss is computed inside the model

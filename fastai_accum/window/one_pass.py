@@ -197,7 +197,8 @@ class OnePass(Window):
         if not fits_every_term and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",
-                "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly.",
+                "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly. "
+                f"Start the term by learn.train_iter, which counts updates, or {self.runner.route.remedy}.",
             )
         return correction
 

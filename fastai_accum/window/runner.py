@@ -95,6 +95,13 @@ class Runner:
         return self.findings.training if self.learn.training else self.findings.validation
 
     @property
+    def remedy(self) -> str:
+        "What the user can do so that the model and the callbacks have the whole of the large batch."
+        if self.replicas.count == 1:
+            return self.route.remedy
+        return "train on one process" + f", and {self.route.way_in}" * (self.route.way_in == Route.way_in)
+
+    @property
     def has_users_code(self) -> bool:
         "Whether anything but torch's and fastai's own code can shape a batch's loss."
         is_own = not is_stock(self.learn.loss_func) or callable(self.objective.rescale)
@@ -165,7 +172,7 @@ class Runner:
                 trace.add_constants(
                     each for each in vars(callback).values() if isinstance(each, Tensor) and not is_users
                 )
-            trace.add_rows((tensor, 1) for tensor in batch.own_tensors())
+            trace.add_rows(batch.own_tensors())
 
     def predict(self, batch: Batch, trace: LossTrace) -> Reading:
         "The first step: run the model. It is traced only if some of the loss is known to be inside it."
