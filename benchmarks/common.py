@@ -1,8 +1,10 @@
 """Timing, memory and tables for the benchmarks."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -56,6 +58,16 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     with measure_memory(DEVICE) as usage:
         run()
     return usage.peak
+
+
+def profiled_peak(run: Callable[[], Any]) -> int:
+    "The most bytes that the device's allocator held for `run` at once, as torch's profiler saw it."
+    gc.collect()  # or garbage from an earlier profile, freed during this one, would lower the count
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        run()
+    events = profile.profiler.kineto_results.events()
+    own = [event for event in events if event.name() == "[memory]" and event.device_type().name == DEVICE.type.upper()]
+    return max(accumulate(event.nbytes() for event in sorted(own, key=lambda event: event.start_ns())))
 
 
 def megabytes(size: float) -> str:

@@ -8,7 +8,8 @@ The bare loop divides each loss by the number of micro-batches. Lightning has `a
 `gradient_accumulation_steps`, and for tokens a `compute_loss_func` that divides by its `num_items_in_batch`. Ours have
 `AccumulateBatchNorm(exact=True)` where there is BatchNorm. A peer's user can mend some rows by hand, such as by
 multiplying a summed loss back.
-`AccumulateGradients` warns of the coupled loss, and names `MicroBatch`.
+The last two rows are Hugging Face's `CLIPModel` and Mixtral, both tiny, with their own losses.
+`AccumulateGradients` warns of the last three, and names `MicroBatch`.
 """
 
 import copy
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from common import DEVICE, table
+from models import ContrastiveModel, Experts, own_loss
 from peers import OURS, PEERS, Job, stock_fastai
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
@@ -40,14 +42,16 @@ def contrastive(pred: Tensor, y: Tensor) -> Tensor:
 
 
 def cases() -> dict[str, Job]:
-    def job(x: Tensor, y: Tensor, loss: Any, **options: Any) -> Job:
-        items = list(zip(x.double(), y, strict=True))
+    def job(x: Any, y: Tensor, loss: Any, **options: Any) -> Job:
+        items = list(zip(x.double() if isinstance(x, Tensor) else x, y, strict=True))
         return Job(items, loss, 4, 16, optimizer=partial(torch.optim.SGD, lr=0.05), **options)
 
     x, y, sequences = torch.randn(48, 5), torch.randint(3, (48,)), torch.randn(48, 12, 5)
     padded = torch.randint(3, (48, 12)).where(torch.arange(12) < torch.randint(1, 13, (48, 1)), -100)
     emptied = padded.index_fill(0, torch.arange(4, 8), -100)
     weight = torch.tensor([0.2, 1.0, 5.0], dtype=torch.float64, device=DEVICE)
+    ids, images = torch.randint(3, 50, (48, 8)), torch.randn(48, 3, 8, 8).double()
+    pairs = [{"input_ids": words, "pixel_values": image} for words, image in zip(ids, images, strict=True)]
     return {
         "mean loss": job(x, y, F.cross_entropy),
         "short last window": job(x[:38], y[:38], F.cross_entropy),
@@ -57,12 +61,15 @@ def cases() -> dict[str, Job]:
         "a micro-batch all ignored": job(sequences, emptied, token_loss, token_loss=trainers_token_loss),
         "BatchNorm": job(x, y, F.cross_entropy),
         "coupled loss": job(x, torch.randn(48, 3).double(), contrastive),
+        "CLIP": job(pairs, y, own_loss),
+        "router loss": job(list(ids), y, own_loss),
     }
 
 
 def row(name: str, job: Job) -> list[str]:
     norm = nn.BatchNorm1d(8) if name == "BatchNorm" else nn.Identity()
-    start = nn.Sequential(nn.Linear(5, 8), norm, nn.Tanh(), nn.Linear(8, 3)).double()
+    others = {"CLIP": partial(ContrastiveModel, 16, 1, 1, 8, 4), "router loss": Experts}
+    start = others.get(name, lambda: nn.Sequential(nn.Linear(5, 8), norm, nn.Tanh(), nn.Linear(8, 3)))().double()
 
     def change(tool: Any, job: Job) -> Tensor:
         tool(job, model := copy.deepcopy(start), lambda: None)

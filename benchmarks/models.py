@@ -14,7 +14,7 @@ from fastai.basics import DataLoader, default_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.resnet import BasicBlock
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CLIPConfig, CLIPModel, MixtralConfig, MixtralForCausalLM
 
 
 def mlp() -> nn.Module:
@@ -99,6 +99,32 @@ class DistilGPT2(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> Any:
         return self.gpt(**batch, use_cache=False)
+
+
+class ContrastiveModel(nn.Module):
+    def __init__(self, width: int, image_layers: int, text_layers: int, side: int, patch: int) -> None:
+        super().__init__()
+        tower = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
+        text = {"num_hidden_layers": text_layers, "vocab_size": 1000, "bos_token_id": 1, "eos_token_id": 2, **tower}
+        vision = {"num_hidden_layers": image_layers, "image_size": side, "patch_size": patch, **tower}
+        self.clip = CLIPModel(CLIPConfig(text_config=text, vision_config=vision, projection_dim=width))
+
+    def forward(self, batch: dict[str, Tensor]) -> Any:
+        return self.clip(**batch, return_loss=True)
+
+
+class Experts(nn.Module):
+    "A tiny Mixtral, whose loss includes its router's."
+
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4}
+        config = MixtralConfig(router_aux_loss_coef=0.5, experts_implementation="eager", **sizes, **heads)
+        self.mixtral = MixtralForCausalLM(config)
+
+    def forward(self, ids: Tensor) -> Any:
+        return self.mixtral(ids, labels=ids, output_router_logits=True, use_cache=False)
 
 
 def own_loss(output: Any, _: Tensor) -> Any:

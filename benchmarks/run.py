@@ -21,6 +21,7 @@ BENCHMARKS = [
     "scaling",
     "accumulation",
     "micro_batch",
+    "coupled_models",
     "batchnorm_scratch",
     "batchnorm_finetune",
     "batchnorm_exact",
