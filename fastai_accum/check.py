@@ -13,7 +13,6 @@ from itertools import starmap
 
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import MixHandler
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
@@ -49,7 +48,7 @@ class AccumulationCheck:
     "What `check_accumulation` found."
 
     error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters, of the first update that is off
-    exact: bool  # Whether that is below 1e-9 in float64, 1e-5 in float32 or 3e-2 in half precision
+    exact: bool  # Whether that is below 1e-9 in float64, 1e-5 if any step is in float32, or 3e-2 in half precision
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
     route: str = ""  # The route that the window took, its verdict, and why
@@ -191,8 +190,7 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
     reference = reference or comparison.other_split()
     pairs = list(zip(comparison.updates, reference.updates, strict=False))
     samples = max(epoch.samples(update.batches) for update, _ in pairs)
-    dtypes = {reference.loss_dtype, *(part.dtype for part in pairs[0][1].gradient)}
-    dtypes |= {torch.float16 for callback in comparison.callbacks if isinstance(callback, MixedPrecision)}
+    dtypes = reference.dtypes | {part.dtype for part in pairs[0][1].gradient}
     errors, allowed = list(starmap(_error, pairs)), tolerance(*dtypes).update
     error = next((each for each in errors if not each < allowed), max(errors))
     if not error < allowed:

@@ -232,3 +232,14 @@ def test_a_loader_that_augments_at_random(bs, make):
     )
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 3))
     assert learner(model, dl, None, CrossEntropyLossFlat(), [make()]).check_accumulation().exact
+
+
+def test_the_tolerance_is_that_of_the_arithmetic_that_ran():
+    model = nn.Sequential(mlp(), Mixed(lambda h: (h.float() @ torch.ones(3, 3)).double() + h), nn.Linear(3, 3).double())
+    check = learner(model, classes(), 4, nn.CrossEntropyLoss(WEIGHT), [AccumulateGradients(16)]).check_accumulation()
+    assert check.exact and check.error > 1e-9
+    x, y = classes()
+    learn = learner(mlp().float(), (x.float(), y), 4, F.cross_entropy, [GradientAccumulation(16)])
+    learn.loss_func = nn.CrossEntropyLoss(torch.tensor([1, 1.02, 1]))
+    check = learn.to_fp16().check_accumulation()  # which does nothing on a CPU
+    assert not check.exact and check.error < 3e-2

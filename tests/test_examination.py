@@ -344,3 +344,10 @@ def test_a_compiled_model_is_examined_as_it_was_written():
         ours.fit(1, 0.1)
     reference.fit(1, 0.1)
     assert error(ours, reference, setup.model) < EXACT
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part():
+    setup = around(Mixed(centred))
+    setup.model.head = torch.jit.script(setup.model.head)
+    assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)

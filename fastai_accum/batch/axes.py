@@ -177,7 +177,7 @@ def _by_rows(xb: Sequence[Any], yb: Sequence[Any], told: int | None) -> Counted:
             "The batch holds no tensor with a first dimension, so its samples cannot be counted. "
             "Have the loader stack them along the first dimension."
         )
-    is_single = told == 1 and any(has_rows(leaf) and len(leaf) == 1 for leaf in leaves_in(yb))  # that is not shared
+    is_single = told == 1 and any(has_rows(leaf) and len(leaf) == 1 for leaf in leaves_in((tensors_in(xb)[:1], yb)))
     for size in [1] if is_single else dict.fromkeys(sizes):
         if holds_samples(axes := sample_axes((xb, yb), size)) and not first_stray(axes):
             return Counted(size)

@@ -58,7 +58,7 @@ class Gathering(Source):
 
     def count(self, told: int | None) -> int:
         xb, yb = self.learn.xb, self.learn.yb
-        if self.unit == "n_samples" and told in (None, 1):
+        if self.unit == "n_samples" and (told is None or batch_size(self.learn.dl) == 1):
             counted = readings(xb, yb, told)[0]
             # A dataset whose items are whole batches is often loaded one at a time. Two rows may be a pair.
             if (not counted.is_regular and told is None) or (told and counted.samples > 2):

@@ -35,6 +35,7 @@ from ..plain.determinism import EqualNoise
 from ..plain.devices import autocast_dtype, device_of, leave_autocast
 from ..plain.problems import Warnings
 from ..plain.snapshot import RandomState, Snapshot, leaving_no_trace
+from ..plain.upstream import DisableTorchFunction
 from ..window.events import LOSS_EVENTS, TIMEKEEPERS, Events
 from ..window.fastai_names import BACKWARD, DO_FIT, DO_VALIDATION, STEP, WITH_EVENTS, optimized
 from ..window.runner import Runner
@@ -195,6 +196,21 @@ def _weights_put_back(learn: Learner, callbacks: Sequence[Callback]) -> Iterator
 def length_of(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(tensor.detach().norm()) for tensor in tensors))
 
+# %% ../../nbs/measure/00_rehearsal.ipynb #f4b2fffd
+class _NotingPrecision(EqualNoise):
+    "Adds to `dtypes` the types that the gradient passes through."
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        super().__init__()
+        self._dtypes = dtypes
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = super().call(func, args, kwargs)
+        with DisableTorchFunction():
+            if isinstance(result, Tensor) and result.requires_grad:
+                self._dtypes.add(result.dtype)
+        return result
+
 # %% ../../nbs/measure/00_rehearsal.ipynb #c776521e
 class Update(NamedTuple):
     "One that was rehearsed."
@@ -203,7 +219,7 @@ class Update(NamedTuple):
     batches: list[int]  # that it was made of, by their place in the epoch
     epoch: int
 
-# %% ../../nbs/measure/00_rehearsal.ipynb #252cc22d
+# %% ../../nbs/measure/00_rehearsal.ipynb #2928dcae
 class Rehearsal:
     "The first `count` updates that `learn` would make on `dl` with `callbacks`, if its noise were equal."
 
@@ -216,7 +232,7 @@ class Rehearsal:
         steps: Sequence[Update] = (),  # whose gradients move the weights, in place of its own
     ) -> None:
         self.updates: list[Update] = []  # fewer than `count` if an epoch made none
-        self.warnings, self.loss_dtype = Warnings(quiet=True), torch.float64
+        self.warnings, self.dtypes = Warnings(quiet=True), set[torch.dtype]()
         self.runner: Runner | None = None  # if any of our callbacks took part
         self.has_noise = self.is_random = False  # that was made equal, and that could not be
         self._count, self._steps, self._batches = count, steps or self.updates, list[int]()
@@ -237,9 +253,9 @@ class Rehearsal:
 
     def _one_batch(self, twin: Any, run: Callable[[int, Any], None], index: int, batch: Any) -> None:
         self._batches.append(index)
-        random_state, noise = RandomState(device_of(twin.model)), EqualNoise()
+        random_state, noise = RandomState(device_of(twin.model)), _NotingPrecision(self.dtypes)
         try:
-            with noise:
+            with noise, torch.compiler.set_stance("force_eager"):
                 run(index, batch)
         finally:
             self.has_noise, self.is_random = (
@@ -253,7 +269,7 @@ class Rehearsal:
             (torch.zeros_like(p) if p.grad is None else p.grad.to_dense()).to("cpu", copy=True) for p in parameters
         ]
         self.updates.append(Update(gradient, self._batches, twin.epoch))
-        self.loss_dtype, self._batches = twin.loss.dtype, []
+        self._batches = []
         self.runner = stages.loop.runner if stages and stages.loop else None
         if len(self.updates) == self._count:
             raise CancelFitException

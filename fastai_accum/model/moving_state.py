@@ -74,7 +74,7 @@ def read_state(model: nn.Module) -> dict[Place, Hashable]:
     return {
         (module, name): digest(value)
         for module in model.modules()
-        for name, value in (own_attributes(module) | registries(module)[1]).items()
+        for name, value in [*own_attributes(module).items(), *registries(module)[1].items()]
         if name != "_buffers" and not (name in ("hidden", "bs") and is_a(module, "AWD_LSTM"))
     }
 
@@ -84,7 +84,9 @@ class ParameterGuard(FunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._registries = [(each, dict(each)) for module in model.modules() for each in registries(module)[::2]]
+        self._registries = [
+            (each, dict(each.items())) for module in model.modules() for each in registries(module)[::2]
+        ]
         self._places = {
             (module, name): (parameter, parameter.data)
             for module in model.modules()
@@ -118,7 +120,7 @@ class ParameterGuard(FunctionMode):
             parameter, data = self._places[place]
             parameter.data = data.copy_(self._saved[data]) if data in self._saved else data
         for registry, entries in self._registries:
-            if list(map(id, registry.values())) != list(map(id, entries.values())):
+            if isinstance(registry, dict) and list(map(id, registry.values())) != list(map(id, entries.values())):
                 registry.clear()
                 registry.update(entries)
         self._saved.clear()
