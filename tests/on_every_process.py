@@ -562,3 +562,15 @@ def test_fsdp_is_refused(callback):
     fully_shard(ours.model, mesh=init_device_mesh("cpu", (WORLD,)))
     with pytest.raises(ValueError, match="FSDP is not supported"):
         ours.fit(1)
+
+
+@fillings
+def test_spectral_norm_moves_once_and_samples_that_meet_are_said(sizes, per_window, filling):
+    model, data = mlp(), classes(48)
+    nn.utils.spectral_norm(model[0])
+    ours, reference = pair(model, data, F.cross_entropy, sizes, per_window, [filling()])
+    train(ours, reference)
+    assert error(ours, reference, model) < EXACT
+    ours, _ = pair(nn.Sequential(model, nn.Softmax(0)), data, F.cross_entropy, sizes, per_window, [filling()])
+    with pytest.warns(AccumulationWarning, match="meet inside 1 .*train on one process"):
+        ours.fit(1)

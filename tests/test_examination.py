@@ -351,3 +351,19 @@ def test_a_scripted_part():
     setup = around(Mixed(centred))
     setup.model.head = torch.jit.script(setup.model.head)
     assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
+
+
+def test_a_model_that_takes_one_sample_only_has_its_state_examined():
+    def forward(m, x):
+        assert len(x) == 1 or m.takes_more
+        return m.net(x)
+
+    model, data = Wired(forward, net=nn.utils.spectral_norm(nn.Linear(5, 3)).double(), takes_more=False), classes(16)
+    ours, reference = (
+        learner(model, data, 1, F.cross_entropy, [AccumulateGradients(8)]),
+        learner(model, data, 8, F.cross_entropy),
+    )
+    reference.model.takes_more = True
+    for learn in ours, reference:
+        learn.fit(1)
+    assert error(ours, reference, model) < EXACT

@@ -149,8 +149,11 @@ class Counted(NamedTuple):
 # %% ../../nbs/batch/01_axes.ipynb #692f9da5
 def readings(xb: Sequence[Any], yb: Sequence[Any], told: int | None = None) -> list[Counted]:
     "The ways to read a batch of which the loader has `told` the size, the likeliest first."
+    shapes = [part.shape if isinstance(part, Tensor) else () for part in (*xb, *yb)]
+    if shapes and all(shapes) and len({shape[0] for shape in shapes}) == 1 and shapes[0][1:2] != (told,):
+        return [Counted(shapes[0][0])]  # far quicker
     first, by_rows = next(iter(tensors_in(xb)), None), _by_rows(xb, yb, told)
-    if not all(isinstance(part, Tensor) for part in (*xb, *yb)) and (lists := _lists_in((xb, yb), by_rows.samples)):
+    if lists := _lists_in((xb, yb), by_rows.samples):
         is_clear = any(_is_listed(by_rows.samples, each) for each in lists)
         return [*[by_rows] * (not is_clear), by_rows._replace(style="lists")]
     if not told or first is None or first.shape[1:2] != (told,) or len(first) == 1:

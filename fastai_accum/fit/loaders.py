@@ -8,6 +8,7 @@ __all__ = ['batch_size', 'listed_batch_sizes', 'samples_in_epoch', 'Collator', '
 
 # %% ../../nbs/fit/02_loaders.ipynb #41755030
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, cast
@@ -50,7 +51,7 @@ def listed_batch_sizes(dl: Any) -> list[int] | None:
 # %% ../../nbs/fit/02_loaders.ipynb #39e38cda
 def samples_in_epoch(dl: Any) -> int | None:
     if isinstance(dl, DataLoader):
-        return cast(int | None, dl.n_padded // dl.world_size if is_a(dl, "DistributedDL") else dl.n)
+        return cast(int | None, math.ceil(dl.dl.n / dl.world_size) if is_a(dl, "DistributedDL") else dl.n)
     sampler = getattr(dl, "sampler", None)
     return len(sampler) if isinstance(sampler, Sized) else None
 
@@ -65,7 +66,8 @@ class Collator(NamedTuple):
 # %% ../../nbs/fit/02_loaders.ipynb #46e110c5
 def collator_of(dl: Any) -> Collator | None:
     "None for a list of batches, a stream, or a loader with a way of its own."
-    if type(dl).__iter__ is DataLoader.__iter__ and (size := batch_size(dl)) and dl.indexed:
+    iterate = getattr(type(dl), "__iter__", None)
+    if iterate is DataLoader.__iter__ and (size := batch_size(dl)) and dl.indexed:
         dl = (dl.dl if is_a(dl, "DistributedDL") else dl).new()
         dl.before_iter()
 
@@ -74,7 +76,7 @@ def collator_of(dl: Any) -> Collator | None:
             return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
 
         return Collator(lambda: list(chunked(dl.get_idxs(), size, dl.drop_last)), dl.do_item, collate)
-    is_stock = type(dl).__iter__ is torch.utils.data.DataLoader.__iter__
+    is_stock = iterate is torch.utils.data.DataLoader.__iter__
     if is_stock and dl.batch_sampler is not None and not isinstance(dl.dataset, torch.utils.data.IterableDataset):
         return Collator(lambda: list(dl.batch_sampler), dl.dataset.__getitem__, dl.collate_fn)
     return None
@@ -142,7 +144,7 @@ def counting(dl: Any) -> Iterator[Callable[[int], int | None]]:
     with swapped(dl, batch_sampler=_Overheard(sampler, sizes)) if is_heard else nullcontext():
         yield lambda index: sizes[index] if index < len(sizes) else None
 
-# %% ../../nbs/fit/02_loaders.ipynb #37886950
+# %% ../../nbs/fit/02_loaders.ipynb #4f31d3c6
 class LastBatch:
     "Runs an epoch of `learn`, and tells which batch is truly the last."
 
@@ -163,6 +165,6 @@ class LastBatch:
 
         with overridden(self.learn, one_batch=one_batch):
             all_batches()
-        if self._waiting:
-            with swapped(self, is_running=True):
-                run_batch(*self._waiting.pop())
+            if self._waiting:
+                with swapped(self, is_running=True):
+                    run_batch(*self._waiting.pop())

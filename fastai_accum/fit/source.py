@@ -153,9 +153,8 @@ class Source:
                 round(batch.samples * batch.items_per_row),
                 batch.items_per_row == 1 and batch.has_regular_inputs,
             )
-            found = examine_model(
-                self.runner, batch, samples, None if is_by_rows else partial(collated_samples, self.learn, batch)
-            )
+            by_collator = None if is_by_rows else partial(collated_samples, self.learn, batch)
+            found = examine_model(self.runner, batch, samples, by_collator, fits=True)
             if self.capacity(samples, 0) * self.replicas.count > 1 or self.counts_tokens:
                 warn_of(self.runner, found)
 

@@ -25,7 +25,7 @@ from ..loss.origins import BY_USER
 from ..loss.proof import Agreement, Proof, Proofs, Traced, Trials
 from ..loss.terms import NO_GUARD, Term
 from ..loss.trace import LossTrace
-from .examination import FEW_SAMPLES, Examination, Examinations, Samples, some_samples
+from .examination import FEW_SAMPLES, Examination, Examinations, Samples, all_samples, some_samples
 from .hooks import has_users_hook, without_hooks
 from .joined_outputs import Output, join_outputs, without_objects
 from .outputs import CannotSplit, Outputs
@@ -113,24 +113,20 @@ class Splitter:
         module: nn.Module,
         call: Callable[[Any], Any],
         inputs: Batch,
-        size: int,
-        samples: Callable[[int], Samples] | None = None,
+        size: int,  # it is given no more samples than this, or two
+        samples: Callable[[int], Samples] | None = None,  # of about so many, if they cannot be taken by their rows
+        fits: bool = False,  # whether it may be given all the `inputs`, should it take nothing else
     ) -> Examination:
-        "On no more than `size` samples, or on two."
         counts = dict.fromkeys(
             max(2, min(most, size, size if samples else inputs.samples)) for most in (FEW_SAMPLES, size)
         )
         take = samples or partial(some_samples, inputs)
-        form = (
-            None
-            if samples
-            else len(inputs.xb)
-            if inputs.is_plain
-            else tuple(axis.dim for axis in leaves_in(inputs.axes[0]))
-        )
+        choices = [*(partial(take, count) for count in counts), *[partial(all_samples, inputs)] * fits]
+        axes = len(inputs.xb) if inputs.is_plain else tuple(axis.dim for axis in leaves_in(inputs.axes[0]))
+        form = None if samples else axes
         with self.running(0, scope=None), own_graph():
             with unless_out_of_memory() if size == 1 else nullcontext():
-                return self.examinations.find(module, call, form, [partial(take, count) for count in counts])
+                return self.examinations.find(module, call, form, choices)
             return self.examinations.find(module, call, form, [partial(take, 1)])  # which shows its state at least
 
     @contextmanager

@@ -9,6 +9,7 @@ __all__ = ['examine_model', 'warn_of']
 from collections.abc import Callable
 
 from ..batch.rows import Batch
+from ..distributed.ddp import unwrapped
 from ..model.examination import Examination, Samples
 from .runner import Runner
 
@@ -18,9 +19,11 @@ def examine_model(
     batch: Batch,
     size: int,  # the most samples that are known to fit
     samples: Callable[[int], Samples] | None = None,  # of about so many, if they cannot be taken by their rows
+    fits: bool = False,  # whether it is about to run on all of `batch`
 ) -> Examination:
     "Without `samples`, on the rows of the batch's inputs."
-    return runner.findings.splitter.examine(runner.learn.model, runner.call_model, batch.inputs(), size, samples)
+    model = unwrapped(runner.learn.model)
+    return runner.findings.splitter.examine(model, lambda xb: model(*xb), batch.inputs(), size, samples, fits)
 
 # %% ../../nbs/window/06_examining.ipynb #6a619829
 def warn_of(runner: Runner, found: Examination) -> None:
