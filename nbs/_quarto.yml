@@ -25,7 +25,7 @@ website:
       - section: More tools
         contents: [06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
       - section: Guides
-        contents: [21_answers.ipynb, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
+        contents: [21_answers.ipynb, real_models.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
         contents:
           - benchmarks.md

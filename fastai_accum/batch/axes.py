@@ -149,7 +149,7 @@ class Counted(NamedTuple):
 # %% ../../nbs/batch/01_axes.ipynb #692f9da5
 def readings(xb: Sequence[Any], yb: Sequence[Any], told: int | None = None) -> list[Counted]:
     "The ways to read a batch of which the loader has `told` the size, the likeliest first."
-    shapes = [part.shape if isinstance(part, Tensor) else () for part in (*xb, *yb)]
+    shapes = [part.shape if isinstance(part, Tensor) else torch.Size() for part in (*xb, *yb)]
     if shapes and all(shapes) and len({shape[0] for shape in shapes}) == 1 and shapes[0][1:2] != (told,):
         return [Counted(shapes[0][0])]  # far quicker
     first, by_rows = next(iter(tensors_in(xb)), None), _by_rows(xb, yb, told)
