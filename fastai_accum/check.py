@@ -24,15 +24,9 @@ from .fit.shards import distributed_trainer
 from .fit.stages import WindowCallback
 from .loss.denominators import DEFAULT_IGNORE_INDEX
 from .loss.stock import loss_setting
-from fastai_accum.measure.rehearsal import (
-    Rehearsal,
-    Update,
-    followers,
-    gradient_callbacks,
-    length_of,
-    same_shuffle_afterwards,
-)
+from .measure.rehearsal import Rehearsal, Update, length_of
 from .measure.reloading import Epoch, Reloaded, epoch_of
+from .measure.understudy import followers, gradient_callbacks, same_shuffle_afterwards
 from .micro_batch import MicroBatch
 from .model.state import recurrent_cores
 from .plain.devices import device_of

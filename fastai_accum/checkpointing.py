@@ -19,7 +19,7 @@ from .fit.plan import Plan
 from .fit.sizing import bucket_bytes
 from .fit.stages import WindowCallback
 from .measure.footprint import Footprint
-from .measure.rehearsal import gradient_callbacks, understudy
+from .measure.understudy import gradient_callbacks, understudy
 from .model.blocks import called_modules
 from .model.placement import Profile, Segment, checkpointed
 from .plain.budget import read_bytes, show_bytes

@@ -24,7 +24,7 @@ from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.splitting import Splitting
 from .fit.stages import WindowCallback
-from .measure.rehearsal import first_batch
+from .measure.understudy import first_batch
 from .plain.attributes import swapped
 from .plain.problems import whole_number
 from .window.fastai_names import split_batch

@@ -26,7 +26,7 @@ from .checkpointing import CheckpointActivations
 from .fit.loaders import batch_size
 from .fit.sizing import WHAT_TO_TRY
 from .measure.footprint import Footprint
-from .measure.rehearsal import first_batch, gradient_callbacks
+from .measure.understudy import first_batch, gradient_callbacks
 from .micro_batch import MicroBatch
 from .plain.budget import bytes_in, largest_fitting, read_bytes, show_bytes
 from .plain.devices import host_memory

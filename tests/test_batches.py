@@ -298,3 +298,13 @@ def test_a_summed_loss_is_validated_at_the_windows_scale(loss, window):
     for learn in ours, reference:
         learn.fit(2, 0.005)
     assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]))
+
+
+@pytest.mark.parametrize("bs, make", [(4, lambda: AccumulateGradients(WINDOW)), (WINDOW, lambda: MicroBatch(3))])
+@pytest.mark.parametrize("length", [4, WINDOW])
+def test_a_collator_that_drops_samples(length, bs, make):
+    "What is left of a batch then has as many tokens as the loader has samples, as if time came first."
+    setup = stacked_rows(length)
+    setup.items = [(ids[0], index not in (9, 18)) for index, ids in enumerate(setup.items)]
+    setup.collate = lambda batch: (torch.stack([ids for ids, is_good in batch if is_good]),) * 2
+    assert setup.error(bs, make())[0] < EXACT

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision.ops import StochasticDepth
 
-from fastai_accum import AccumulateGradients, MicroBatch, TokenNormalize
+from fastai_accum import AccumulateGradients, GrowNetwork, IdentityBlock, MicroBatch, TokenNormalize
 
 
 def with_batchnorm():
@@ -243,3 +243,11 @@ def test_the_tolerance_is_that_of_the_arithmetic_that_ran():
     learn.loss_func = nn.CrossEntropyLoss(torch.tensor([1, 1.02, 1]))
     check = learn.to_fp16().check_accumulation()  # which does nothing on a CPU
     assert not check.exact and check.error < 3e-2
+
+
+def test_growth_that_is_due_after_one_update_waits_for_a_real_fit():
+    growth = GrowNetwork(lambda model: model.append(IdentityBlock(nn.Linear(3, 3).double())), at=1)
+    learn = learner(mlp(), classes(), 4, F.cross_entropy, [AccumulateGradients(16), growth])
+    assert learn.check_accumulation().exact and len(learn.model) == 3
+    learn.fit(1)
+    assert len(learn.model) == 4

@@ -367,3 +367,22 @@ def test_a_model_that_takes_one_sample_only_has_its_state_examined():
     for learn in ours, reference:
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
+
+
+@pytest.mark.parametrize(
+    "finish, bs, make",
+    [
+        (lambda loss: loss, 2, lambda: AccumulateGradients(WINDOW)),
+        (lambda loss: loss, WINDOW, lambda: MicroBatch(3)),
+        (lambda loss: loss, WINDOW, lambda: MicroBatch(3, whole_loss=True)),
+        (torch.sqrt, WINDOW, lambda: MicroBatch(3)),
+    ],
+)
+def test_a_teacher_that_follows_its_student_within_forward(finish, bs, make):
+    def forward(m, x):
+        for old, new in zip(m.teacher.parameters(), m.body.parameters(), strict=True):
+            old.data.lerp_(new.data, 0.3 * m.training)
+        return finish(F.mse_loss(m.body(x), m.teacher(x.flip(1))))
+
+    setup = setup_of(Wired(forward, body=mlp(), teacher=mlp().requires_grad_(False)), lambda loss, y: loss)
+    assert setup.error(bs, make())[0] < EXACT

@@ -390,3 +390,15 @@ def test_bad_input_names_the_argument(make, cause):
     with pytest.raises(ValueError, match=cause):
         learn.fit(1, cbs=make())
     assert torch.equal(weights(learn.model), weights(model)) and vars(learn.model).keys() == vars(model).keys()
+
+
+@pytest.mark.parametrize(
+    "halves", [lambda p: p.chunk(2), lambda p: p.split(len(p) // 2), lambda p: p.view(2, -1).unbind()]
+)
+def test_halves_of_the_batch_are_not_proved_to_be_samples_of_their_own(halves):
+    def loss(pred, y):
+        return torch.sub(*halves(pred)).square().mean()
+
+    assert accumulation_error(mlp(), classes(32), loss, [MicroBatch(4)], 16) < EXACT
+    with pytest.warns(AccumulationWarning, match="does not add up"):
+        learner(mlp(), classes(32), 4, loss, [AccumulateGradients(16)]).fit(1)

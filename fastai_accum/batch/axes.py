@@ -161,7 +161,9 @@ def readings(xb: Sequence[Any], yb: Sequence[Any], told: int | None = None) -> l
     if first_stray(sample_axes((xb, yb), told, "time first")):
         return [by_rows]
     by_time = Counted(told, "time first")
-    return [by_rows, by_time] if len(first) == told else [by_time, *[by_rows] * (len(first) % told == 0)]
+    if len(first) == told:
+        return [by_rows, by_time]
+    return [by_time, *[by_rows] * (by_rows.is_regular or len(first) % told == 0)]
 
 # %% ../../nbs/batch/01_axes.ipynb #4192c8a9
 def _by_rows(xb: Sequence[Any], yb: Sequence[Any], told: int | None) -> Counted:

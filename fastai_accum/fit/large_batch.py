@@ -21,7 +21,7 @@ from ..batch.joining import axes_by_size, join_in_order
 from ..batch.nests import map_tensors, tensors_in, with_tensors
 from ..batch.padding import Sequences, Spans
 from ..batch.rows import Batch, micro_batch_sizes, slices
-from ..model.examination import Samples
+from ..model.samples import Samples
 from ..model.state import HiddenState
 from ..plain.budget import bytes_in
 from ..plain.problems import plural
@@ -68,7 +68,7 @@ class LargeBatch:
     @property
     def is_one_row(self) -> bool:
         "Whether its samples are packed, so that there is nothing to cut."
-        return not self.split and _is_one_row(self.whole)
+        return not self.split and (self.whole.samples == 1 or not self.whole.is_plain) and _is_one_row(self.whole)
 
     def micro_batch(self, rows: Rows, kept: Spans = ()) -> Batch:
         "The samples `rows`, cut to the positions `kept`."

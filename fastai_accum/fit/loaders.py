@@ -22,7 +22,7 @@ from fastcore.basics import chunked
 from ..batch.nests import tensors_in
 from ..batch.rows import Batch, loaded
 from ..model.blocks import is_a
-from ..model.examination import Samples, all_samples, samples_from
+from ..model.samples import Samples, all_samples, samples_from
 from ..plain.attributes import overridden, swapped
 from ..plain.determinism import EqualNoise
 from ..plain.devices import device_of

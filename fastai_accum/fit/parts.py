@@ -74,6 +74,14 @@ class Parts:
             route.general = splitter.whole[self.model]
             raise Redo
 
+    def warn_of_one_row(self, large: LargeBatch, size: int) -> None:
+        if large.whole.samples * large.whole.items_per_row > size and self.runner.learn.training and large.is_one_row:
+            self.runner.warnings.once(
+                "one row",
+                "The batch's samples are packed into one row, so there is nothing to split. Say how it is cut with "
+                "split=, or load small batches and use AccumulateGradients.",
+            )
+
     @property
     def replace_model(self) -> bool:
         "Whether they are split in its place."
@@ -98,7 +106,8 @@ class Parts:
         runner, were_split = self.runner, self.splitter.were_split
         paths = [path for path, part in unwrapped(self.model).named_modules() if part in were_split]
         listed = ", ".join(paths[:6]) + (f" and {len(paths) - 6} more" if paths[6:] else "")
-        runner.findings.verdict = f"The general route, since {runner.route.general}. Split: {listed or 'nothing'}."
+        reason = self.splitter.whole.get(self.model, runner.route.general)
+        runner.findings.verdict = f"The general route, since {reason}. Split: {listed or 'nothing'}."
         if is_large and not paths and self.named:
             runner.warnings.once(
                 "unsplit",

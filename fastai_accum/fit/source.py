@@ -13,7 +13,7 @@ from typing import Any
 from fastai.callback.core import CancelBatchException
 from torch import Tensor
 
-from ..batch.axes import count_samples, readings
+from ..batch.axes import count_samples
 from ..batch.joining import axes_by_size, join
 from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch, micro_batch_sizes, slices, with_a_row_each
@@ -25,6 +25,7 @@ from ..plain.attributes import AttributeChanges
 from ..plain.devices import free_memory
 from ..window.examining import examine_model, warn_of
 from ..window.general import General, read_whole
+from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
 from ..window.runner import SHOWN, Runner
 from ..window.window import Window
@@ -60,7 +61,7 @@ class Source:
         self.runner, self.learn, self.replicas, self.chunk = runner, runner.learn, runner.replicas, chunk
         self.splits = chunk is not None or self.replicas.count > 1  # whether a window can have several parts
         self.window: Window | None = None
-        self._chunks_per_batch, self._is_told = 1, False  # whether the loader has told the batch's size
+        self._chunks_per_batch = 1
         self._changes: AttributeChanges | None = None
 
     def check(self) -> None:
@@ -116,43 +117,14 @@ class Source:
         return batch
 
     def _read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
-        "Where the shapes allow two readings, the earlier batches decide, or else the model does."
-        findings, batches = self.runner.findings, []
-        for samples, style, _ in readings(xb, yb, told):
-            is_regrouped = told and samples and (samples == 1 or samples > told)
-            batches.append(
-                Batch(xb, yb, samples, style=style, items_per_row=told / samples if told and is_regrouped else 1)
-            )
-        if batches[1:] and findings.style is None and self.splits and not self.chunk:
-            batches = [self._likeliest(batches, told or 0)]
-        batch = min(batches, key=lambda batch: batch.style != findings.style)
-        findings.style, self._is_told = batch.style, told is not None
-        return batch
-
-    def _likeliest(self, batches: list[Batch], told: int) -> Batch:
-        "The first reading in which the model keeps the samples apart."
-        pairs_first = sorted(batches, key=lambda batch: batch.inputs().samples != 2 * told)
-        # What is to be cut is tried as pairs of rows first, since a trial in time would take all of those at once.
-        for batch in batches if self.streams else pairs_first:
-            if (
-                batch.inputs().has_regular_inputs
-                and examine_model(self.runner, batch, self._trial_size(batch)).are_apart
-            ):
-                return batch
-        return pairs_first[0]
-
-    def _trial_size(self, batch: Batch) -> int:
-        "The most samples that are known to fit."
-        return batch.samples
+        return read_batch(self.runner, xb, yb, told, may_examine=self.splits and not self.chunk)
 
     def _examine(self, batch: Batch) -> None:
         "Call before a micro-batch, if the model is to see only a part of the window."
         assert self.window is not None
         if self.splits and not self.window.has_begun:
-            samples, is_by_rows = (
-                round(batch.samples * batch.items_per_row),
-                batch.items_per_row == 1 and batch.has_regular_inputs,
-            )
+            samples = round(batch.samples * batch.items_per_row)
+            is_by_rows = batch.items_per_row == 1 and batch.has_regular_inputs
             by_collator = None if is_by_rows else partial(collated_samples, self.learn, batch)
             found = examine_model(self.runner, batch, samples, by_collator, fits=True)
             if self.capacity(samples, 0) * self.replicas.count > 1 or self.counts_tokens:

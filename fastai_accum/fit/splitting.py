@@ -32,8 +32,9 @@ from ..loss.trace import LossTrace
 from ..model.blocks import called_modules
 from ..model.joined_outputs import Output
 from ..model.state import recurrent_cores
-from ..plain.snapshot import Snapshot
+from ..plain.snapshot import WITH_MOVING_PARAMETERS, Snapshot
 from ..window.general import General, read_whole
+from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
 from ..window.runner import Runner
 from ..window.verdict import Evidence
@@ -75,6 +76,7 @@ class Splitting(Source):
         self._parts = Parts(runner, [], may_go_general=True)
         self._cores: list[Any] = []
         self._start: Snapshot | None = None
+        self._is_told = False  # whether the loader has told the batch's size
         self._cuts_inputs_alone = False  # once a batch's targets could not be cut with them
 
     def check(self) -> None:
@@ -100,12 +102,10 @@ class Splitting(Source):
         findings.splitter.size = options.size or (2 if options.memory or options.n_tokens else None)
         return self._parts.attached()
 
-    def _trial_size(self, batch: Batch) -> int:
-        return self.runner.findings.splitter.size or 2
-
     def _read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
         if (split := self.options.split) is None:
-            return super()._read(xb, yb, told)
+            self._is_told = told is not None
+            return read_batch(self.runner, xb, yb, told, may_examine=True, size=self.runner.findings.splitter.size or 2)
         singles = told or len(list(split((*xb, *yb), 1)))
         return Batch(xb, yb, singles, style=max(each.style for each in readings(xb, yb, singles)))
 
@@ -175,14 +175,14 @@ class Splitting(Source):
     def _micro_batches(self, large: LargeBatch, size: int, trimming: Trimming | None) -> list[Batch] | None:
         "None if it is not the batch that is cut, but the arguments of the model or of its parts."
         runner, whole = self.runner, large.whole
-        if large.is_one_row and runner.learn.training and whole.samples * whole.items_per_row > size:
-            runner.warnings.once(
-                "one row",
-                "The batch's samples are packed into one row, so there is nothing to split. Say how it is cut with "
-                "split=, or load small batches and use AccumulateGradients.",
-            )
+        self._parts.warn_of_one_row(large, size)
         if whole.samples > size or self.replicas.count > 1 or self.options.n_tokens:
-            self._parts.examine(large, size)
+            known = len(WITH_MOVING_PARAMETERS)
+            try:
+                self._parts.examine(large, size)
+            finally:
+                if len(WITH_MOVING_PARAMETERS) > known:  # nothing has run yet, and a redo must put those back too
+                    self._start = runner.snapshot()
         if not (self._cuts_inputs_alone or (self._parts.replace_model and runner.route.is_general)):
             return (trimming and trimming.micro_batches(large, size)) or large.in_order(size)
         if trimming:

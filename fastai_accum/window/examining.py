@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from ..batch.rows import Batch
 from ..distributed.ddp import unwrapped
-from ..model.examination import Examination, Samples
+from ..model.examination import Examination
+from ..model.samples import Samples
 from .runner import Runner
 
 # %% ../../nbs/window/06_examining.ipynb #8d073fac

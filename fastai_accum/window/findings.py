@@ -18,7 +18,7 @@ from ..batchnorm.window import WindowBatchNorm
 from ..loss.proof import Proofs
 from ..loss.terms import Count, Key, Kind
 from ..model.outputs import Outputs
-from ..model.split_call import Splitter
+from ..model.splitter import Splitter
 
 # %% ../../nbs/window/03_findings.ipynb #a5037f17
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Findings:
 
     splitter: Splitter  # with the axes of its outputs, and the proofs
     forecast: Forecast = field(default_factory=Forecast)
-    style: Style | None = None  # how the batches are laid out; None before the first
+    style: Style | None = None  # how the batches are laid out, once that is sure
     loss_func: Any = None  # of the latest window
     changes_inputs: bool | None = None  # in place; None before the first forward pass
     needs_trace: bool = False  # whether some of the loss is computed inside the model
