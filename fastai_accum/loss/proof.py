@@ -166,12 +166,17 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
 def without_trials(real: Traced, reason: str) -> Proof:
     "By samples, unless it is a plain sum or a single mean: what stock accumulation would do, or better."
 
-    def weighing(terms: list[Term]) -> tuple[Weighing, ...] | Weighing:
+    def weighing(terms: list[Term], origin: Origin) -> tuple[Weighing, ...] | Weighing:
         if len(terms) == 1 and terms[0].kind in ("mean", "ratio") and terms[0].factor == 1:
             return (terms[0].kind,)
-        return "sum" if all(term.kind == "sum" and abs(term.factor) == 1 for term in terms) else "samples"
+        is_divided = "div" in origin.name  # by 1, if it is by the length of a single sample
+        return (
+            "sum"
+            if all(term.kind == "sum" and abs(term.factor) == 1 for term in terms) and not is_divided
+            else "samples"
+        )
 
-    return Proof(tuple(map(weighing, real.terms)), Unproved(reason))
+    return Proof(tuple(map(weighing, real.terms, real.origins)), Unproved(reason))
 
 # %% ../../nbs/loss/07_proof.ipynb #40367793
 class Trials(NamedTuple):

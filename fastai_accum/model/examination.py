@@ -66,11 +66,11 @@ def _is_stored(place: Place) -> bool:
 def _is_count(value: Any) -> bool:
     return type(value) is int or (isinstance(value, Tensor) and not value.is_floating_point())
 
-# %% ../../nbs/model/12_examination.ipynb #1daa97a5
+# %% ../../nbs/model/12_examination.ipynb #29bb6ad3
 def _has_rows(place: Place, samples: Samples, runs: list[Run]) -> bool:
     if samples.parts:
         return len({tuple(run.shapes.get(place, ())) for run in runs}) > 1
-    return not _is_stored(place) and any(samples.whole.samples in shape for shape in runs[0].shapes[place])
+    return not _is_stored(place) and any(samples.whole.samples in shape[:-1] for shape in runs[0].shapes[place])
 
 # %% ../../nbs/model/12_examination.ipynb #810076a4
 def _can_rewind(place: Place, run: Run) -> bool:
