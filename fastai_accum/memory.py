@@ -22,6 +22,7 @@ from torch import nn
 from .batch.axes import first_stray
 from .batch.nests import tensors_in
 from .batch.rows import loaded, take_samples
+from .batchnorm.layers import batchnorm_layers
 from .checkpointing import CheckpointActivations
 from .fit.loaders import batch_size
 from .fit.sizing import WHAT_TO_TRY
@@ -177,7 +178,11 @@ def bs_find(
         if not isinstance(cb, GradientAccumulation) and not getattr(type(cb), "_fills", False)
     ]
 
+    has_batchnorm = bool(batchnorm_layers(self.model))
+
     def cost(size: int) -> float:
+        if size == 1 and has_batchnorm:
+            return math.inf
         copies = take_samples(batch, [row % batch.samples for row in range(size)])
         larger = *copies.xb, *copies.yb
         with unless_out_of_memory():
@@ -187,5 +192,10 @@ def bs_find(
     dl = self.dls.train
     if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * batch.samples)):
         limit = "the device" if budget == math.inf else show_bytes(budget)
+        if has_batchnorm:
+            raise ValueError(
+                f"Two samples do not fit {limit}, and BatchNorm needs two. {WHAT_TO_TRY} "
+                "Or train on one at a time, with MicroBatch(1) and AccumulateBatchNorm()."
+            )
         raise ValueError(f"Not even one sample fits {limit}. {WHAT_TO_TRY}")
     return size

@@ -386,3 +386,14 @@ def test_a_teacher_that_follows_its_student_within_forward(finish, bs, make):
 
     setup = setup_of(Wired(forward, body=mlp(), teacher=mlp().requires_grad_(False)), lambda loss, y: loss)
     assert setup.error(bs, make())[0] < EXACT
+
+
+@pytest.mark.parametrize("bs", [1, 4])
+def test_a_hook_that_collects_features_sees_each_sample_once(bs):
+    model, collected = Wired(lambda m, x: {"logits": m.body(x), "scale": x.mean()}, body=mlp()), []
+    model.body.register_forward_hook(lambda layer, xb, h: collected.append(len(h)))
+    loss = lambda output, y: F.cross_entropy(output["logits"], y)  # noqa: E731
+    learn = learner(model, classes(8), bs, loss, [AccumulateGradients(8)])
+    learn.add_cb(Callback(after_loss=lambda callback: setattr(callback.learn, "pred", callback.learn.pred["logits"])))
+    learn.get_preds()
+    assert collected == [bs] * (8 // bs)

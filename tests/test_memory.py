@@ -5,12 +5,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.training import GradientAccumulation
 from fastai.vision.all import SGD, Adam, DataLoader, OptimWrapper
-from support import SkipValidation, classes, learner, profiled_peak, weights
+from real_models import Wired, own_loss
+from support import EXACT, SkipValidation, accumulation_error, classes, learner, mlp, profiled_peak, weights
+from text_models import padded_ids
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 from vision_models import cnn, images
 
-from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers
+from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers, TokenNormalize
 
 
 def deep(width=64, depth=12):
@@ -110,3 +114,43 @@ def test_nothing_changes(built):
         torch.manual_seed(0)
         each.fit(1)
     torch.testing.assert_close(learn.model.state_dict(), twin.model.state_dict(), rtol=0, atol=0)
+
+
+def llama(vocabulary=8000):
+    config = LlamaConfig(
+        vocab_size=vocabulary, hidden_size=64, intermediate_size=128, num_hidden_layers=3, num_attention_heads=4
+    )
+    return Wired(lambda m, ids: m.net(ids.clamp(min=0), ids >= 0, labels=ids), net=LlamaForCausalLM(config))
+
+
+@pytest.mark.parametrize(
+    "bs, make",
+    [
+        (1, lambda: AccumulateGradients(4)),
+        (4, lambda: MicroBatch(1)),
+        (1, TokenNormalize),
+        (1, lambda: RotateLayers(0.5)),
+    ],
+)
+def test_a_fit_at_one_sample_takes_no_more_than_stock_accumulation(bs, make):
+    model, ids = llama(), torch.randint(8000, (8, 128))
+
+    def peak(bs, callback):
+        learn = learner(model, (ids, ids), bs, own_loss, [callback, SkipValidation()], opt=SGD)
+        return profiled_peak(lambda: learn.fit(1))
+
+    assert peak(bs, make()) <= 1.05 * peak(1, GradientAccumulation(4))
+
+
+def test_a_language_model_as_it_comes_with_its_cache():
+    model, ids = llama(12).double(), padded_ids(8, 40)
+    cbs = [CheckpointActivations("net.model.layers.?")]
+    assert accumulation_error(model, (ids, ids), own_loss, cbs, 4, 4) < EXACT
+    learn = learner(model, (ids, ids), 4, own_loss)
+    assert len(learn.memory_report().forecasts) == 3 and learn.model.net.config.use_cache
+
+
+def test_bs_find_names_batchnorm_if_two_samples_do_not_fit():
+    model = nn.Sequential(mlp(2000), nn.BatchNorm1d(2000)).double()
+    with pytest.raises(ValueError, match=r"Two samples do not fit .*AccumulateBatchNorm"):
+        learner(model, classes(), 8, F.cross_entropy).bs_find("100kB")

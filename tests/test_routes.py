@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, Datasets, ItemGetter, load_learner
 from loss_cases import WEIGHT, info_nce
+from real_models import Wired
 from support import (
     EXACT,
     ClassesFirst,
@@ -39,19 +40,6 @@ from fastai_accum import (
     GrowNetwork,
     MicroBatch,
 )
-
-
-class Model(nn.Module):
-    "`forward(self, *inputs)` over the named parts."
-
-    def __init__(self, forward, **parts):
-        super().__init__()
-        self.function = forward
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *inputs):
-        return self.function(self, *inputs)
 
 
 def rmse(pred, y):
@@ -132,7 +120,7 @@ OUTPUTS = {
 @pytest.mark.parametrize("name", OUTPUTS)
 def test_outputs_of_any_layout(name, whole_loss, size):
     (forward, loss), (x, y) = OUTPUTS[name], padded_tokens(shortest=1)
-    model, cbs = Model(forward, net=mlp(), table=table()), [MicroBatch(size, whole_loss=whole_loss)]
+    model, cbs = Wired(forward, net=mlp(), table=table()), [MicroBatch(size, whole_loss=whole_loss)]
     ours, reference = trained_pair(model, (x, y, y), loss, cbs, 16, n_inp=2, lr=0.01)
     assert error(ours, reference, model) < EXACT
     assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]), rel=1e-7)
@@ -145,7 +133,7 @@ def siamese(m, x):
 
 @pytest.mark.parametrize("modules", ["body", nn.Sequential, ["body.0", "body.2"]])
 def test_named_modules_are_split_and_the_rest_sees_the_batch(modules):
-    model = Model(siamese, body=mlp(8), head=nn.Linear(8, 3).double(), gain=nn.Parameter(randn(5)))
+    model = Wired(siamese, body=mlp(8), head=nn.Linear(8, 3).double(), gain=nn.Parameter(randn(5)))
     ours = learner(model, classes(), 16, F.cross_entropy, [MicroBatch(3, modules=modules)])
     reference, largest = learner(model, classes(), 16, F.cross_entropy), largest_call(ours.model.body[0])
     reference.dls = ours.dls
@@ -158,7 +146,7 @@ def test_named_modules_are_split_and_the_rest_sees_the_batch(modules):
 @pytest.mark.parametrize("checkpoints", [[], [CheckpointActivations("body.0")]])
 def test_named_modules_with_exact_batchnorm_called_twice(checkpoints):
     forward = lambda m, x: m.norm(m.body(x) * m.body(x.flip(3)).mean(0))  # noqa: E731
-    model = Model(forward, body=cnn(), norm=nn.BatchNorm1d(3).double())
+    model = Wired(forward, body=cnn(), norm=nn.BatchNorm1d(3).double())
     cbs = [MicroBatch(4, modules="body"), AccumulateBatchNorm(exact=True), *checkpoints]
     ours, reference = trained_pair(model, images(32), F.cross_entropy, cbs, 16, fit=lambda learn: learn.fit(1))
     assert error(ours, reference, model) < 1e-8
@@ -167,7 +155,7 @@ def test_named_modules_with_exact_batchnorm_called_twice(checkpoints):
 
 @pytest.mark.parametrize("options", [{}, {"whole_loss": True}, {"modules": "net"}])
 def test_an_output_that_pairs_samples(options):
-    model = Model(lambda m, x: m.net(x) @ m.net(x.flip(1)).T, net=mlp())
+    model = Wired(lambda m, x: m.net(x) @ m.net(x.flip(1)).T, net=mlp())
     loss = lambda pred, y: F.cross_entropy(pred, torch.arange(len(y)))  # noqa: E731
     assert accumulation_error(model, classes(), loss, [MicroBatch(4, **options)], 16) < EXACT
 
@@ -179,7 +167,7 @@ def test_a_hook_that_a_model_installs_on_first_use_is_installed_once():
             m.is_hooked = True
         return m.net(x)
 
-    assert accumulation_error(Model(forward, net=mlp()), classes(), rmse, [MicroBatch(4)], 16) < EXACT
+    assert accumulation_error(Wired(forward, net=mlp()), classes(), rmse, [MicroBatch(4)], 16) < EXACT
 
 
 def test_a_gradient_penalty_goes_through_a_split_call():
@@ -299,7 +287,7 @@ def test_a_whole_loss_that_runs_out_of_memory_is_said():
 
 
 def test_outputs_larger_than_the_memory_are_refused_after_one_micro_batch():
-    model = Model(lambda m, x: m.net(x)[:, :1].expand(-1, 2**40), net=mlp())
+    model = Wired(lambda m, x: m.net(x)[:, :1].expand(-1, 2**40), net=mlp())
     learn = learner(model, classes(), 16, rmse, [MicroBatch(4, whole_loss=True)])
     with pytest.raises(ValueError, match=r"outputs would take .* rescale=f"):
         learn.fit(1)

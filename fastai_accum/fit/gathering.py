@@ -106,7 +106,8 @@ class Gathering(Source):
     def validate(self, batch: Batch) -> Count:
         "A summed loss grows with its batch, so it is shown at the window's size, as in training."
         runner, kinds = self.runner, self.runner.findings.kinds
-        may_be_sum = bool(batch.yb) and ("sum" in kinds or not kinds)
+        is_shown = not any(is_a(callback, "GatherPredsCallback") for callback in self.learn.cbs)  # not in `get_preds`
+        may_be_sum = bool(batch.yb) and ("sum" in kinds or not kinds) and is_shown
         reading = read_whole(runner, batch, None, reads_terms=may_be_sum)
         if may_be_sum and reading.scalars:
             traced, samples = reading.traced, batch.samples * batch.items_per_row

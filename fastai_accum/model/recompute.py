@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..batch.nests import map_tensors, tensors_in
+from ..batch.nests import is_opaque, leaves_in, map_tensors, tensors_in
 from ..loss.trace import untraced
 from ..plain.determinism import IN_TRIAL
 from ..plain.snapshot import Snapshot, leaving_no_trace
@@ -23,7 +23,21 @@ from ..plain.upstream import version
 def _saved_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-# %% ../../nbs/model/01_recompute.ipynb #ab753606
+# %% ../../nbs/model/01_recompute.ipynb #341a354f
+_MOST_OBJECTS = 1024
+
+# %% ../../nbs/model/01_recompute.ipynb #4f5ef010
+def _objects_in(arguments: Any) -> list[Any]:
+    "Those among them that may keep state, with the lists and the objects that they hold."
+    pending, found = [leaf for leaf in leaves_in(arguments) if is_opaque(leaf)], dict[int, Any]()
+    while pending and len(found) < _MOST_OBJECTS:
+        if id(each := pending.pop(0)) not in found:
+            found[id(each)] = each
+            held = each if isinstance(each, list) else vars(each).values()
+            pending += [item for item in held if isinstance(item, list) or is_opaque(item)]
+    return list(found.values())
+
+# %% ../../nbs/model/01_recompute.ipynb #014fbf4f
 class Recomputed:
     "Calls a function without keeping its activations. One instance serves all calls from one place."
 
@@ -36,7 +50,8 @@ class Recomputed:
             return function(*args, **kwargs)
         tensors, copies_inputs = tensors_in((args, kwargs)), self._changes_inputs
         device = tensors[0].device if tensors else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        start, versions = Snapshot(device, *self.modules), list(map(version, tensors))
+        objects = _objects_in((args, kwargs))
+        start, versions = Snapshot(device, *self.modules, shallow=objects), list(map(version, tensors))
         # The first run gets the caller's own tensors, so that the caller sees any change to them as before.
         first_run = [(args, kwargs)]
         saved = map_tensors(_saved_copy if copies_inputs else lambda tensor: tensor, (args, kwargs))
@@ -50,7 +65,7 @@ class Recomputed:
                 raise RuntimeError(
                     "The input of a checkpointed part was later changed in place. Make that change out of place."
                 )
-            with leaving_no_trace(device, *self.modules):
+            with leaving_no_trace(device, *self.modules, shallow=objects):
                 start.restore()
                 positional, named = map_tensors(torch.clone, saved) if copies_inputs else saved
                 return function(*positional, **named)

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ..batch.axes import Axis, Stray, count_samples, holds_samples, sample_axes
-from ..batch.nests import leaves_in, map_leaves, tensors_in
+from ..batch.nests import is_opaque, leaves_in, map_leaves, tensors_in
 from ..batch.rows import Batch, micro_batch_sizes, slices
 from ..batchnorm.layers import batchnorm_layers, is_accumulating, uses_batch_statistics
 from .blocks import is_a
-from .joined_outputs import Output, is_opaque
+from .joined_outputs import Output
 from .outputs import CannotSplit
 from .split_call import SplitCall
 from .splitter import Splitter

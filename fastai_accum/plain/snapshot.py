@@ -121,12 +121,15 @@ class Snapshot:
         device: torch.device,
         *models: nn.Module,
         code: Sequence[Any] = (),  # losses, callbacks and hooks, whose closures, classes and globals are followed too
-        shallow: Sequence[Any] = (),  # objects whose attributes are put back, but not looked into
+        shallow: Sequence[Any] = (),  # lists, and objects whose attributes are put back, but not looked into
         spared: Sequence[Tensor] = (),  # tensors to leave alone, under whatever name they are found
         skipped: Sequence[nn.Module] = (),  # modules to leave alone
     ) -> None:
         self._random = RandomState(device)
-        self._containers: list[tuple[Any, Any, Any]] = [(None, vars(each), dict(vars(each))) for each in shallow]
+        self._containers: list[tuple[Any, Any, Any]] = [
+            (None, each, list(each)) if isinstance(each, list) else (None, vars(each), dict(vars(each)))
+            for each in shallow
+        ]
         self._variables: list[tuple[Any, _Variable]] = []
         self._tensors: list[tuple[Any, Tensor, int, Tensor | None]] = []
         self._modules: list[tuple[nn.Module, dict[str, Any], int]] = []

@@ -61,6 +61,7 @@ class Findings:
     style: Style | None = None  # how the batches are laid out, once that is sure
     loss_func: Any = None  # of the latest window
     changes_inputs: bool | None = None  # in place; None before the first forward pass
+    is_proved_ahead: bool = False
     needs_trace: bool = False  # whether some of the loss is computed inside the model
     training: Route = field(default_factory=Route)
     validation: Route = field(default_factory=Route)

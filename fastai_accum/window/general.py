@@ -26,10 +26,10 @@ from ..plain.devices import resume_autocast
 from ..plain.snapshot import RandomState, leaving_no_trace
 from .fastai_names import go_backward
 from .runner import Reading, Runner
-from .trials import complete_reading
+from .trials import complete_reading, prove_ahead
 from .window import Window
 
-# %% ../../nbs/window/12_general.ipynb #b490695a
+# %% ../../nbs/window/12_general.ipynb #4dd89593
 def read_whole(runner: Runner, batch: Batch, output: Output | None, reads_terms: bool = False) -> Reading:
     "Run `batch` up to backward. Without an `output`, the model is called on it as it is."
     reads_terms = reads_terms or runner.objective.needs_terms
@@ -37,8 +37,11 @@ def read_whole(runner: Runner, batch: Batch, output: Output | None, reads_terms:
     if output is not None:
         reading = runner.given(batch, trace, output.joined_scalars(), output.axes)
     else:
+        is_first = runner.findings.changes_inputs is None
+        if trace.follows_rows:
+            prove_ahead(runner, batch, batch.samples)
         # The model may turn out to compute the loss, and must then run again under the trace.
-        start = runner.snapshot() if trace.follows_rows and runner.findings.changes_inputs is None else None
+        start = runner.snapshot() if trace.follows_rows and not runner.findings.needs_trace and is_first else None
         reading = runner.predict(batch, trace)
         if start is not None and runner.findings.needs_trace and not reading.traces_model:
             del reading

@@ -26,7 +26,7 @@ from ..plain.snapshot import Snapshot
 from ..plain.upstream import version
 from .check import Kept, check_window
 from .runner import Reading, Runner
-from .trials import bytes_per_sample, complete_reading, depends_on_a_count, prove
+from .trials import bytes_per_sample, complete_reading, depends_on_a_count, prove, prove_ahead
 
 # %% ../../nbs/window/09_verdict.ipynb #56b0612c
 class Redo(Exception):
@@ -36,7 +36,7 @@ class Redo(Exception):
 _MOST_CHECKED_BYTES = 2**28
 _UNRETURNED = "the loss uses a value that the model computed but did not return"
 
-# %% ../../nbs/window/09_verdict.ipynb #57843522
+# %% ../../nbs/window/09_verdict.ipynb #54e6e725
 class Evidence:
     "What the micro-batches of one window have shown about their loss."
 
@@ -62,6 +62,8 @@ class Evidence:
     def read(self, batch: Batch, window: float) -> tuple[Reading, Proof, list[list[Term]]]:
         "Run a micro-batch up to backward. Returns its scalars' terms too, with their true denominators."
         runner, is_first = self.runner, not self._micro_batches
+        if self.start is not None:
+            prove_ahead(runner, batch, window)
         reading = runner.predict(batch, runner.objective.new_trace(follows_rows=self.start is not None))
         if self.start is None:
             complete_reading(runner, reading, window, is_split=True)
