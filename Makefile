@@ -72,7 +72,7 @@ outputs: export
 docs: $(INSTALLED)
 	nbdev-docs
 	nbdev-readme
-	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)\))/](nbs\//g' README.md
+	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)[)#])/](nbs\//g' README.md
 
 bench: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet --constraint $(LOCK) --editable '.[bench]'
