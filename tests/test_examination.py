@@ -397,3 +397,14 @@ def test_a_hook_that_collects_features_sees_each_sample_once(bs):
     learn.add_cb(Callback(after_loss=lambda callback: setattr(callback.learn, "pred", callback.learn.pred["logits"])))
     learn.get_preds()
     assert collected == [bs] * (8 // bs)
+
+
+@pytest.mark.parametrize("key", ["new", "old"])
+def test_a_part_that_writes_into_a_dictionary_it_is_given(key):
+    def forward(m, x):
+        h = m.body(x, found := {"old": torch.zeros(len(x), 4)})
+        return m.head(centred(h) + found[key])
+
+    body = Wired(lambda m, x, found: found.update({key: (h := m.net(x)).sin()}) or h, net=mlp(4))
+    setup = setup_of(Wired(forward, body=body, head=nn.Linear(4, 3)), heavy=("body.net.0",))
+    assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)

@@ -97,11 +97,12 @@ class Bench:
             core.reset()
         run = self._run = Run(dtypes={autocast_dtype(self.device)})
         xb = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), batch.xb)
-        versions, random_state = list(map(version, tensors_in(xb))), RandomState(self.device)
+        given, random_state = {tensor: version(tensor) for tensor in tensors_in(xb)}, RandomState(self.device)
         torch.clear_autocast_cache()
         with trial_mode(self.saves_tensors), self._guard, EqualNoise():
             run.result = sketches_of(self.call(xb), by_row=True)
-        run.is_random, run.changes_inputs = random_state.has_moved(), versions != list(map(version, tensors_in(xb)))
+        run.is_random = random_state.has_moved()
+        run.changes_inputs = given != {tensor: version(tensor) for tensor in tensors_in(xb)}
         random_state.restore()
         changed = {place: now for place, now in read_state(self.module).items() if now != self._before.get(place)}
         run.state = changed | (parameters := self._guard.changed())
