@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from common import megabytes, profiled_peak, quiet_learner, ratio, table
 from fastai.basics import Callback
+from models import ContrastiveModel
 from peers import taking_turns
 from torch import nn
 from torchvision.models.detection import RetinaNet
@@ -24,7 +25,6 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from fastai_accum import MicroBatch
-from models import ContrastiveModel
 
 UPDATES = 6
 

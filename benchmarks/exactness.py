@@ -21,12 +21,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from common import DEVICE, table
+from models import ContrastiveModel, Experts, own_loss
 from peers import OURS, PEERS, Job, stock_fastai
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from fastai_accum import AccumulateBatchNorm
-from models import ContrastiveModel, Experts, own_loss
 
 
 def token_loss(pred: Tensor, y: Tensor, **options: Any) -> Tensor:
