@@ -1228,6 +1228,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination.Examinations.carries_state': ( 'model/examination.html#examinations.carries_state',
                                                                                                                'fastai_accum/model/examination.py'),
+                                                'fastai_accum.model.examination.Examinations.count': ( 'model/examination.html#examinations.count',
+                                                                                                       'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination.Examinations.find': ( 'model/examination.html#examinations.find',
                                                                                                       'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination.Examinations.starting_state': ( 'model/examination.html#examinations.starting_state',

@@ -32,7 +32,7 @@ from ..loss.trace import LossTrace
 from ..model.blocks import called_modules
 from ..model.joined_outputs import Output
 from ..model.state import recurrent_cores
-from ..plain.snapshot import WITH_MOVING_PARAMETERS, Snapshot
+from ..plain.snapshot import Snapshot
 from ..window.general import General, read_whole
 from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
@@ -177,11 +177,12 @@ class Splitting(Source):
         runner, whole = self.runner, large.whole
         self._parts.warn_of_one_row(large, size)
         if whole.samples > size or self.replicas.count > 1 or self.options.n_tokens:
-            known = len(WITH_MOVING_PARAMETERS)
+            examinations = runner.findings.splitter.examinations
+            known = examinations.count
             try:
                 self._parts.examine(large, size)
             finally:
-                if len(WITH_MOVING_PARAMETERS) > known:  # nothing has run yet, and a redo must put those back too
+                if examinations.count > known:  # it may have found parameters that a redo must put back too
                     self._start = runner.snapshot()
         if not (self._cuts_inputs_alone or (self._parts.replace_model and runner.route.is_general)):
             return (trimming and trimming.micro_batches(large, size)) or large.in_order(size)

@@ -172,7 +172,7 @@ def _settings(module: nn.Module) -> Hashable:
         for layer in module.modules()
     )
 
-# %% ../../nbs/model/12_examination.ipynb #8b2ae64f
+# %% ../../nbs/model/12_examination.ipynb #acb1fdf8
 class Examinations:
     "Those that have been made of one model and its parts."
 
@@ -188,6 +188,10 @@ class Examinations:
             found = self._known[key] = examine(module, call, choices)
             self._moving = dict.fromkeys(found.moving, True) | self._moving | dict.fromkeys(found.varying, False)
         return found
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
 
     @property
     def carries_state(self) -> bool:
