@@ -52,7 +52,7 @@ class LargeBatch:
         if whole.is_time_first:
             raise ValueError(f"The batch's {whole.samples} samples lie along its second dimension. {_WAYS_TO_SPLIT}")
         inputs, stray = whole.inputs(), first_stray(whole.axes)
-        if stray is None and holds_samples(whole.axes[0]):
+        if stray is None and whole.has_regular_inputs:
             return None
         counts = {len(tensor) for tensor in tensors_in(whole.yb) if tensor.ndim}
         is_sure = is_told or any(rows and inputs.samples % rows == 0 for rows in (whole.samples, *counts))

@@ -54,10 +54,9 @@ class Bench:
     @contextmanager
     def prepared(self, batch: Batch) -> Iterator[None]:
         "Wrap all the runs."
-        module, layers = self.module, list(self.module.modules())
-        hooks = [hook for layer in layers for hook in forward_hooks(layer)]
+        module, hooks = self.module, forward_hooks(self.module)
         with ExitStack() as stack:
-            for layer in layers:
+            for layer in module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     stack.enter_context(layer.register_forward_hook(self._note, with_kwargs=True))
             # BatchNorm mixes its samples, and has callbacks and warnings of its own.

@@ -70,9 +70,12 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
-# %% ../../nbs/plain/01_upstream.ipynb #183f04cd
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+# %% ../../nbs/plain/01_upstream.ipynb #ce812be9
+def forward_hooks(model: nn.Module) -> list[Any]:
+    "Those of all its modules."
+    return [
+        hook for each in model.modules() for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
+    ]
 
 # %% ../../nbs/plain/01_upstream.ipynb #664c4899
 def has_output_hook(module: nn.Module) -> bool:

@@ -115,11 +115,10 @@ def prove_ahead(runner: Runner, batch: Batch, window: float) -> None:
     if batch.samples > 1 or findings.is_proved_ahead:
         return
     findings.is_proved_ahead, model = True, runner.learn.model
-    hooks = [hook for layer in model.modules() for hook in forward_hooks(layer)]
     # The real run meets any error again, and knows what to do about it.
     with (
         suppress(Exception),
-        leaving_no_trace(runner.device, code=hooks),
+        leaving_no_trace(runner.device, code=forward_hooks(model)),
         runner.aside(),
         trial_mode(),
         ParameterGuard(model),
