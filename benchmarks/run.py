@@ -21,6 +21,7 @@ BENCHMARKS = [
     "scaling",
     "accumulation",
     "micro_batch",
+    "budget",
     "coupled_models",
     "batchnorm_scratch",
     "batchnorm_finetune",

@@ -5,6 +5,7 @@ The names listed here are the public API. The modules they come from are interna
 
 from importlib.metadata import version
 
+from . import budget as budget  # adds Learner.to_budget
 from . import callback as callback  # names the class that exports store
 from . import check as check  # adds Learner.check_accumulation
 from . import memory as memory  # adds Learner.memory_report and Learner.bs_find

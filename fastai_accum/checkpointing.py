@@ -10,72 +10,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from fastai.callback.core import Callback, CancelFitException
-from fastai.learner import Learner
-from torch import nn
+from fastai.callback.core import Callback
 
 from .distributed.ddp import unwrapped
 from .fit.plan import Plan
-from .fit.sizing import bucket_bytes
 from .fit.stages import WindowCallback
-from .measure.footprint import Footprint
-from .measure.understudy import gradient_callbacks, understudy
+from .measure.placing import cheapest_within, profile_of
+from .measure.understudy import gradient_callbacks
 from .model.blocks import called_modules
 from .model.placement import Profile, Segment, checkpointed
 from .plain.budget import read_bytes, show_bytes
 from .plain.problems import plural
-
-# %% ../nbs/10_checkpointing.ipynb #9458a68e
-def _profile(learn: Learner, callbacks: list[Callback]) -> Profile | None:
-    "Of the first inputs that the model would get, under the callbacks' autocast. None for an empty loader."
-    found: list[Profile] = []
-    busy = False
-
-    def intercept(model: nn.Module, xb: Any) -> None:
-        nonlocal busy
-        if not busy:  # the profile calls the model too
-            try:
-                busy = True
-                found.append(Profile(model, xb))
-            finally:
-                busy = False
-            raise CancelFitException
-
-    with (
-        understudy(learn, callbacks, learn.dls.train) as twin,
-        learn.model.register_forward_pre_hook(intercept, prepend=True),
-    ):
-        twin.fit(1)
-    return found[0] if found else None
-
-# %% ../nbs/10_checkpointing.ipynb #b225d4ee
-class _Placed(WindowCallback):
-    "A candidate plan, to be measured."
-
-    _uses_window = False
-
-    def __init__(self, segments: list[Segment]) -> None:
-        self._segments = segments
-
-    def _share(self, is_fit: bool) -> Plan:
-        return Plan(parts=(lambda _: checkpointed(self.learn.model, self._segments),))
-
-# %% ../nbs/10_checkpointing.ipynb #e4503b28
-def _cheapest_within(budget: int, learn: Learner, callbacks: list[Callback], profile: Profile) -> list[Segment]:
-    "The profile ranks the plans. What it cannot see, such as the loss and the optimizer, is measured."
-    plans = [(profile.peak(plan), plan) for plan in profile.plans()]
-    lowest, best = min(plans, key=lambda pair: pair[0])
-    if (floor := Footprint(learn, [*callbacks, _Placed(best)]).peak) > budget:
-        raise ValueError(
-            f"The lowest peak that checkpointing reaches is {show_bytes(floor)}, but memory is {show_bytes(budget)}. "
-            "Add MicroBatch, or see learn.memory_report() for what else would help."
-        )
-    allowed = lowest + budget - floor
-    while (choice := next(pair for pair in plans if pair[0] <= max(allowed, lowest)))[0] > lowest:
-        if (excess := Footprint(learn, [*callbacks, _Placed(choice[1])]).peak - budget) <= 0:
-            return choice[1]
-        allowed = choice[0] - max(excess, choice[0] // 20)
-    return best
 
 # %% ../nbs/10_checkpointing.ipynb #753136c3
 @dataclass(frozen=True, repr=False)
@@ -96,6 +41,7 @@ class CheckpointActivations(WindowCallback):
 
     _uses_window = False
     _conflicts = ("ParallelTrainer",)
+    _placed: list[list[str]] | None = None  # by `to_budget`, which has measured them
 
     def __init__(
         self,
@@ -112,11 +58,15 @@ class CheckpointActivations(WindowCallback):
     def _share(self, is_fit: bool) -> Plan:
         if not is_fit:
             return Plan()
+        named = self._choose() if self._placed is None else self._placed
+        return Plan(parts=(lambda _: self._checkpointed(named),))
+
+    def _choose(self) -> list[list[str]]:
         learn = self.learn
         parts = [] if self._modules is None else called_modules(unwrapped(learn.model), self._modules)
         others = [callback for callback in gradient_callbacks(learn) if callback is not self]
-        if (profile := _profile(learn, others)) is None:
-            return Plan()
+        if (profile := profile_of(learn, others)) is None:
+            return []
         if self._modules is not None:
             segments: list[Segment] = [(part,) for part in parts if part in profile.calls]
             if not segments:
@@ -124,14 +74,18 @@ class CheckpointActivations(WindowCallback):
                     f"modules={self._modules!r} holds nothing that the model calls. See model.named_modules()."
                 )
         elif self._memory:
-            segments = _cheapest_within(self._memory - bucket_bytes(learn), learn, others, profile)
+            segments = cheapest_within(self._memory, learn, others, profile)
         else:
-            segments = min(profile.plans(), key=profile.peak)
-        names = {module: name for name, module in unwrapped(learn.model).named_modules()}
+            segments = profile.lowest()
+        return self._adopt(profile, segments)
+
+    def _adopt(self, profile: Profile, segments: list[Segment]) -> list[list[str]]:
+        "Note the plan. Returns the modules' names."
+        names = {module: name for name, module in unwrapped(profile.model).named_modules()}
         named = [[names[module] for module in segment] for segment in segments]
         spans = [" to ".join(dict.fromkeys([segment[0], segment[-1]])) for segment in named]
         self.plan = CheckpointPlan(spans, profile.total, profile.peak(segments))
-        return Plan(parts=(lambda _: self._checkpointed(named),))
+        return named
 
     def _checkpointed(self, segments: list[list[str]]) -> AbstractContextManager[None]:
         "By name, since a callback may replace modules in `before_fit`."

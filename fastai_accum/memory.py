@@ -20,16 +20,16 @@ from fastcore.basics import patch
 from torch import nn
 
 from .batch.axes import first_stray
-from .batch.nests import tensors_in
-from .batch.rows import loaded, take_samples
+from .batch.rows import Batch, loaded, take_samples
 from .batchnorm.layers import batchnorm_layers
 from .checkpointing import CheckpointActivations
 from .fit.loaders import batch_size
 from .fit.sizing import WHAT_TO_TRY
 from .measure.footprint import Footprint
+from .measure.survey import Survey, unfrozen, usable_memory
 from .measure.understudy import first_batch, gradient_callbacks
 from .micro_batch import MicroBatch
-from .plain.budget import bytes_in, largest_fitting, read_bytes, show_bytes
+from .plain.budget import Timeline, bytes_in, largest_fitting, read_bytes, show_bytes, show_need
 from .plain.devices import host_memory
 from .plain.meter import unless_out_of_memory
 from .rotate import RotateLayers
@@ -48,6 +48,7 @@ class MemoryReport:
     by_module: dict[str, tuple[int, int, int, int]]  # The first four figures, for each part of the model
     forecasts: dict[str, int]  # The peak with each technique
     timeline: list[tuple[str, int]] = field(default_factory=list)  # The phase and the bytes held, at each allocation
+    unfrozen: float | None = None  # For a frozen model, the peak after `unfreeze`
 
     def _table(self) -> list[list[str]]:
         rows = {**self.by_module, "total": (self.params, self.grads, self.optimizer, self.activations)}
@@ -58,7 +59,8 @@ class MemoryReport:
         notes = [
             f"With {name}: {show_bytes(peak)}, {peak / self.peak - 1:+.0%}." for name, peak in self.forecasts.items()
         ]
-        return [f"Peak: {show_bytes(self.peak)}, during {self.peak_phase}.", *notes]
+        later = [] if self.unfrozen is None else [f"After unfreezing: {show_need(self.unfrozen)}."]
+        return [f"Peak: {show_bytes(self.peak)}, during {self.peak_phase}.", *later, *notes]
 
     def __repr__(self) -> str:
         width = max(len(row[0]) for row in self._table())
@@ -143,7 +145,10 @@ def memory_report(
 ) -> MemoryReport:
     "Measure real updates with this learner's callbacks, and undo them."
     callbacks = gradient_callbacks(self)
-    footprint = Footprint(self, callbacks)
+    footprint, later = Footprint(self, callbacks), None
+    if thawed := unfrozen(self):
+        with thawed:
+            later = Survey(self, callbacks, usable_memory(self)).peak
     return MemoryReport(
         bytes_in(self.model.parameters()),
         sum(footprint.gradients.values()),
@@ -154,13 +159,32 @@ def memory_report(
         _by_module(self.model, footprint),
         _forecasts(self, callbacks) if forecasts else {},
         [(phase, footprint.resident + size) for phase, size in footprint.usage.timeline],
+        later,
     )
+
+# %% ../nbs/09_memory.ipynb #7b3cd854
+def _largest_batch(learn: Learner, batch: Batch, budget: int, sizes: range) -> int:
+    callbacks = [
+        callback
+        for callback in gradient_callbacks(learn)
+        if not isinstance(callback, GradientAccumulation) and not getattr(type(callback), "_fills", False)
+    ]
+
+    def run(size: int) -> Timeline:
+        with unless_out_of_memory():
+            copies = take_samples(batch, [row % batch.samples for row in range(size)])
+            return Survey(learn, callbacks, budget, (*copies.xb, *copies.yb)).timeline
+        return [math.inf]
+
+    return largest_fitting(run, budget, sizes)
 
 # %% ../nbs/09_memory.ipynb #83d1ec91
 @patch  # type: ignore[untyped-decorator]
 def bs_find(
     self: Learner,
-    memory: int | str | None = None,  # Bytes, or text such as "2GB"; None is the whole GPU, or half a CPU's memory
+    memory: int
+    | str
+    | None = None,  # Bytes, or text such as "2GB"; None is a GPU's free memory, or half a CPU's memory
 ) -> int:
     "The largest batch that trains within `memory` at once, up to the size of the training set."
     batch, device = loaded(first_batch(self), batch_size(self.dls.train)), next(self.model.parameters()).device
@@ -169,33 +193,20 @@ def bs_find(
             f"bs_find repeats samples, but the batch holds {stray}, which has no row for each. "
             "Try memory_report at a few batch sizes."
         )
-    budget = math.inf if memory is None else read_bytes(memory)
+    budget = usable_memory(self) if memory is None else read_bytes(memory)
     if memory is None and device.type == "cpu":
-        budget = host_memory() / 2
-    callbacks = [
-        cb
-        for cb in gradient_callbacks(self)
-        if not isinstance(cb, GradientAccumulation) and not getattr(type(cb), "_fills", False)
-    ]
-
-    has_batchnorm = bool(batchnorm_layers(self.model))
-
-    def cost(size: int) -> float:
-        if size == 1 and has_batchnorm:
-            return math.inf
-        copies = take_samples(batch, [row % batch.samples for row in range(size)])
-        larger = *copies.xb, *copies.yb
-        with unless_out_of_memory():
-            return Footprint(self, callbacks, [larger] * 2).peak + bytes_in(tensors_in(larger), device)
-        return math.inf
-
-    dl = self.dls.train
-    if not (size := largest_fitting(cost, budget, getattr(dl, "n", None) or len(dl) * batch.samples)):
-        limit = "the device" if budget == math.inf else show_bytes(budget)
+        budget = min(budget, int(host_memory() / 2))
+    has_batchnorm, dl = bool(batchnorm_layers(self.model)), self.dls.train
+    sizes = range(1 + has_batchnorm, 1 + (getattr(dl, "n", None) or len(dl) * batch.samples))
+    if not (size := _largest_batch(self, batch, budget, sizes)):
         if has_batchnorm:
             raise ValueError(
-                f"Two samples do not fit {limit}, and BatchNorm needs two. {WHAT_TO_TRY} "
+                f"Two samples do not fit {show_bytes(budget)}, and BatchNorm needs two. {WHAT_TO_TRY} "
                 "Or train on one at a time, with MicroBatch(1) and AccumulateBatchNorm()."
             )
-        raise ValueError(f"Not even one sample fits {limit}. {WHAT_TO_TRY}")
+        raise ValueError(f"Not even one sample fits {show_bytes(budget)}. {WHAT_TO_TRY}")
+    if thawed := unfrozen(self):
+        with thawed:
+            later = _largest_batch(self, batch, budget, sizes)
+        print(f"After unfreezing, {f'the largest batch is {later}' if later else 'no batch fits'}.")
     return size

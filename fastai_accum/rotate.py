@@ -18,10 +18,10 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from .distributed.ddp import unwrapped
+from .fit.ledger import optimizer_cost
 from .fit.loop import Loop
 from .fit.parameters import drop_state, move_state
 from .fit.plan import Plan
-from .fit.sizing import optimizer_share
 from .fit.stages import WindowCallback
 from .model.blocks import outermost, repeated_blocks, select
 from .plain.budget import bytes_in, show_bytes
@@ -102,7 +102,7 @@ class RotateLayers(WindowCallback):
         units, most = self._units(learn.model, lambda parameter: parameter.requires_grad)
         rotated, trained = set().union(*units), [p for p in learn.model.parameters() if p.requires_grad]
         active = max(most, *map(_size, units)) / _size(rotated) * bytes_in(rotated)
-        per_byte = 1 + optimizer_share(learn)
+        per_byte = 1 + optimizer_cost(learn).state
         return RotationForecast(
             round(per_byte * bytes_in(trained)), round(per_byte * (bytes_in(trained) - bytes_in(rotated) + active))
         )

@@ -151,7 +151,7 @@ def test_the_search_agrees_with_trying_every_size(budget, most, power, refused_a
     def cost(size):
         return 100 + size**power if size <= refused_above else math.inf
 
-    found = largest_fitting(lambda size: probes.append(size) or cost(size), budget, most)
+    found = largest_fitting(lambda size: probes.append(size) or [cost(size)], budget, range(1, most + 1))
     assert found == sum(cost(size) <= budget for size in range(1, most + 1)) and len(probes) < 25
 
 

@@ -25,6 +25,7 @@ from fastai_accum.batch.axes import (
 )
 from .nests import map_leaves, map_tensors, tensors_in
 from ..plain.attributes import Attributes
+from ..plain.budget import bytes_in
 
 # %% ../../nbs/batch/02_rows.ipynb #b3ae4f35
 @dataclass(eq=False, slots=True)
@@ -42,12 +43,17 @@ class Batch:
     style: Style = "rows"
     items_per_row: float = 1  # of the dataset, where a collator packs or stacks them
     known_axes: Any = None
+    replaced_bytes: int = 0  # of the loader's own tensors that `before_batch` put others in the place of
 
     @property
     def axes(self) -> Any:
         "A nest of `Axis` for the inputs and one for the targets."
         self.known_axes = self.known_axes or sample_axes((self.xb, self.yb), self.samples, self.style)
         return self.known_axes
+
+    @property
+    def nbytes(self) -> int:
+        return bytes_in(tensors_in((self.xb, self.yb)))
 
     @property
     def is_time_first(self) -> bool:

@@ -17,7 +17,7 @@ from ..batch.nests import map_tensors
 from ..plain.attributes import swapped
 
 # %% ../../nbs/distributed/00_replicas.ipynb #e312fefd
-Reason: TypeAlias = Literal["redo", "memory", "cancel"]
+Reason: TypeAlias = Literal["redo", "memory", "budget", "cancel"]
 
 # %% ../../nbs/distributed/00_replicas.ipynb #6b88c592
 class _Notice(NamedTuple):

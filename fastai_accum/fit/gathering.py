@@ -16,6 +16,7 @@ from ..batch.axes import readings
 from ..batch.rows import Batch
 from .loaders import batch_size, listed_batch_sizes, samples_in_epoch
 from .shards import batches_in
+from .sizing import MakeSizing
 from .source import Source
 from ..loss.terms import Count, total
 from ..model.blocks import is_a
@@ -32,8 +33,8 @@ _FEWEST_TO_MIX = 8
 class Gathering(Source):
     "Fills a window with the loader's batches until it holds `size` of `unit`."
 
-    def __init__(self, runner: Runner, chunk: int | None, unit: str, size: Size) -> None:
-        super().__init__(runner, chunk)
+    def __init__(self, runner: Runner, chunk: int | None, sizing: MakeSizing | None, unit: str, size: Size) -> None:
+        super().__init__(runner, chunk, sizing)
         self.unit, self.schedule = unit, size if callable(size) else None
         self.size = 1 if callable(size) else size
         self.has_no_fixed_size = unit == "n_tokens" or callable(size)

@@ -17,7 +17,7 @@ import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.torch_core import to_device
-from fastcore.basics import chunked
+from fastcore.basics import chunked, noop
 
 from ..batch.nests import tensors_in
 from ..batch.rows import Batch, loaded
@@ -62,6 +62,7 @@ class Collator(NamedTuple):
     groups: Callable[[], list[Any]]  # the indices of an epoch's batches; this moves the random state
     load: Callable[[Any], Any]
     collate: Callable[[list[Any]], Any]
+    transform: Callable[[Any], Any] = noop
 
 # %% ../../nbs/fit/02_loaders.ipynb #46e110c5
 def collator_of(dl: Any) -> Collator | None:
@@ -73,9 +74,9 @@ def collator_of(dl: Any) -> Collator | None:
 
         def collate(items: list[Any]) -> Any:
             batch = dl.do_batch([item for item in items if item is not None])
-            return dl.after_batch(batch if dl.device is None else to_device(batch, dl.device))
+            return batch if dl.device is None else to_device(batch, dl.device)
 
-        return Collator(lambda: list(chunked(dl.get_idxs(), size, dl.drop_last)), dl.do_item, collate)
+        return Collator(lambda: list(chunked(dl.get_idxs(), size, dl.drop_last)), dl.do_item, collate, dl.after_batch)
     is_stock = iterate is torch.utils.data.DataLoader.__iter__
     if is_stock and dl.batch_sampler is not None and not isinstance(dl.dataset, torch.utils.data.IterableDataset):
         return Collator(lambda: list(dl.batch_sampler), dl.dataset.__getitem__, dl.collate_fn)
@@ -86,7 +87,7 @@ def collated(collator: Collator, items: list[Any]) -> tuple[Any, bool]:
     "A batch of `items`, and whether making it drew random numbers that could not be made equal."
     random_state = RandomState(torch.device("cpu"))
     with EqualNoise():
-        return collator.collate(copy.deepcopy(items)), random_state.has_moved()
+        return collator.transform(collator.collate(copy.deepcopy(items))), random_state.has_moved()
 
 # %% ../../nbs/fit/02_loaders.ipynb #36a2ab08
 def collated_samples(learn: Learner, batch: Batch, count: int) -> Samples:

@@ -19,6 +19,7 @@ from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch, micro_batch_sizes, slices, with_a_row_each
 from .loaders import collated_samples
 from .shards import batches_in
+from .sizing import MakeSizing
 from ..loss.terms import Count, Term, WindowLoss
 from ..model.state import detach_state
 from ..plain.attributes import AttributeChanges
@@ -57,7 +58,8 @@ class Source:
     counts_tokens = False
     streams = True  # so no callback ever sees the large batch
 
-    def __init__(self, runner: Runner, chunk: int | None) -> None:
+    def __init__(self, runner: Runner, chunk: int | None, sizing: MakeSizing | None = None) -> None:
+        self.make_sizing = sizing  # in place of its own, if it chooses sizes
         self.runner, self.learn, self.replicas, self.chunk = runner, runner.learn, runner.replicas, chunk
         self.splits = chunk is not None or self.replicas.count > 1  # whether a window can have several parts
         self.window: Window | None = None

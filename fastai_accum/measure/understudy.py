@@ -69,11 +69,13 @@ def _copy_callback(callback: Callback) -> Callback:
             vars(twin)[name] = MethodType(value.__func__, twin)
     if isinstance(twin, MixedPrecision):
         twin.kwargs["init_scale"] = 256.0  # the default is meant to overflow at first
+    if is_a(twin, "GANTrainer"):
+        vars(twin)["clip"] = None  # it would clamp the user's weights
     return twin
 
 # %% ../../nbs/measure/00_understudy.ipynb #fdc142cd
 @contextmanager
-def _borrowed(learn: Learner, callbacks: Iterable[Callback]) -> Iterator[list[Tensor]]:
+def _borrowed(learn: Learner, callbacks: Iterable[Callback], lends_gradients: bool) -> Iterator[list[Tensor]]:
     "The learner's parameters without their gradients. Everything but the weights is put back afterwards."
     modules = [learn.model, *loss_modules(learn.loss_func)]
     parameters = list(
@@ -81,7 +83,9 @@ def _borrowed(learn: Learner, callbacks: Iterable[Callback]) -> Iterator[list[Te
             [*(p for module in modules for p in module.parameters()), *(optimized(learn.opt) if learn.opt else [])]
         )
     )
-    gradients = [parameter.grad for parameter in parameters]
+    gradients, trained = [each.grad for each in parameters], [each.requires_grad for each in parameters]
+    # Between fits they are zeros, and a second set would cost memory.
+    lent = {each for each in gradients if lends_gradients and each is not None and not (each.is_sparse or each.any())}
     if (device := getattr(learn.dls, "device", None)) is not None:
         learn.model.to(device)
     device = parameters[0].device
@@ -95,13 +99,15 @@ def _borrowed(learn: Learner, callbacks: Iterable[Callback]) -> Iterator[list[Te
             spared=[g for g in gradients if g is not None],
         ):
             for parameter in parameters:
-                parameter.grad = None
+                parameter.grad = parameter.grad if parameter.grad in lent else None
             yield parameters
     finally:
         if autocast is None:
             leave_autocast(device)  # if the rehearsal stopped in mid-batch
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+        for parameter, gradient, is_trained in zip(parameters, gradients, trained, strict=True):
+            parameter.grad = gradient.zero_() if gradient is not None and gradient in lent else gradient
+            if parameter.requires_grad != is_trained:
+                parameter.requires_grad_(is_trained)
 
 # %% ../../nbs/measure/00_understudy.ipynb #33087357
 @contextmanager
@@ -128,11 +134,13 @@ class _Loaders:
 
 # %% ../../nbs/measure/00_understudy.ipynb #c16bc9e7
 @contextmanager
-def understudy(learn: Learner, callbacks: Sequence[Callback], dl: Any) -> Iterator[Any]:
+def understudy(learn: Learner, callbacks: Sequence[Callback], dl: Any, lends_gradients: bool = False) -> Iterator[Any]:
     "A learner that trains `learn`'s model on `dl`, with an optimizer that does nothing and no validation."
     refuse_sharding(learn.model)
     with (
-        _borrowed(learn, [each for each in callbacks if not isinstance(each, WindowCallback)]) as parameters,
+        _borrowed(
+            learn, [each for each in callbacks if not isinstance(each, WindowCallback)], lends_gradients
+        ) as parameters,
         same_shuffle_afterwards(dl),
         passing_through(learn.model),
     ):

@@ -134,6 +134,10 @@ class Profile:
             plans |= {tuple(segments[: len(segments) * tenth // 10]): None for tenth in range(1, 10) if step % 20 == 0}
         return sorted(map(list, plans), key=lambda plan: sum(map(self.size, plan)))
 
+    def lowest(self) -> list[Segment]:
+        "The plan with the lowest peak."
+        return min(self.plans(), key=self.peak)
+
 # %% ../../nbs/model/02_placement.ipynb #5cb637f9
 def _never(_: Any) -> Tensor:
     raise RuntimeError("A model that calls backward within its forward pass cannot be measured. Name the modules.")

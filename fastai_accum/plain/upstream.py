@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
-           'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'compiler_at_work', 'version',
-           'is_in_place', 'own_call', 'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'registries',
-           'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
+           'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'unfolds_patches',
+           'only_makes_tensors', 'compiler_at_work', 'version', 'is_in_place', 'own_call', 'count_forward_hooks',
+           'forward_hooks', 'has_output_hook', 'registries', 'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -41,6 +42,17 @@ MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 def graph_number(node: Any) -> int:
     "When a tensor's `grad_fn` joined the graph, as `next_graph_number` counts."
     return int(node._sequence_nr())
+
+# %% ../../nbs/plain/01_upstream.ipynb #7f34c0e0
+def unfolds_patches(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
+    "Whether this convolution on a CPU copies out every patch. `settings` are `aten.convolution`'s, from the stride on."
+    return str(torch._C._select_conv_backend(x, weight, None, *settings).name).startswith("Slow")
+
+# %% ../../nbs/plain/01_upstream.ipynb #b7f25f64
+@cache
+def only_makes_tensors(operation: Any) -> bool:
+    "Whether a dispatched operation is one of torch's own that returns new tensors, and does nothing else."
+    return operation.namespace == "aten" and not (operation.is_view or operation._schema.is_mutable)
 
 # %% ../../nbs/plain/01_upstream.ipynb #48c62497
 def compiler_at_work() -> bool:

@@ -14,6 +14,7 @@ from fastcore.basics import noop
 from torch import Tensor
 
 from ..batch.axes import Style
+from ..batch.rows import Batch
 from ..batchnorm.window import WindowBatchNorm
 from ..loss.proof import Proofs
 from ..loss.terms import Count, Key, Kind
@@ -89,3 +90,4 @@ class Part:
     gradient_is_complete: Callable[[list[Tensor], float, Count], None] = noop
     after_window: Callable[[], None] = noop
     model_changed: Callable[[], None] = noop
+    make_room: Callable[[Batch], bool] = lambda batch: False  # one of its samples does not fit; True if it may now
