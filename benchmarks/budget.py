@@ -1,12 +1,15 @@
 """A budget in one line
 
-`learn.to_budget` on five learners with Adam, each at four budgets: 2% above its least, a third and two thirds of the way
-from there to the whole batch's peak, and 10% above that peak. The peak is the profiler's, from before `to_budget` to the
-end of the fit with its validation, plus the weights; ResNet-50's fit is `fine_tune`, and its forecast the higher of the
-two plans'. The time is an update's, after the first two, against the quickest of the settings that keep the same
-budget: the five largest powers of two as the micro-batch, with and without `CheckpointActivations()`, and with
-`AccumulateBatchNorm()` where BatchNorm is split. That one is timed again beside ours. Planning is the call itself, in such updates.
-The error is the first gradient's against plain fastai's in float32, for the models without BatchNorm, with dropout off.
+`learn.to_budget` on five learners with Adam, each at four budgets: 2% above its least, a third and two thirds of the
+way from there to the whole batch's peak, and 10% above that peak.
+
+- The peak is the profiler's, from before `to_budget` to the end of a fit with its validation, plus the weights.
+  ResNet-50's fit is `fine_tune` with `aug_transforms`, and its other figures are those after unfreezing.
+- The time is an update's, once the first ones have passed, against the quickest setting that keeps the same budget.
+  The settings are the four largest powers of two as the micro-batch, with and without `CheckpointActivations()`, and
+  with `AccumulateBatchNorm()` where BatchNorm is split. The quickest is timed again, right after ours.
+- Planning is the call to `to_budget`, in such updates.
+- The error is the first gradient's against plain fastai's in float32, with dropout off, where there is no BatchNorm.
 """
 
 import contextlib
@@ -53,7 +56,7 @@ from torch.nn.utils import parameters_to_vector
 from fastai_accum import AccumulateBatchNorm, CheckpointActivations, MicroBatch
 from fastai_accum.plain.budget import read_bytes
 
-BATCHES = 3  # in an epoch, with one more for validation
+BATCHES = 2  # in an epoch, with one more for validation
 
 
 def pictures(second_block: Any, get_y: Callable[[int], Any], side: int, bs: int, **options: Any) -> Any:
@@ -74,14 +77,14 @@ def loaders(items: list[Any], bs: int, **options: Any) -> Any:
 
 
 def fine_tuned_resnet() -> Any:
-    dls = pictures(CategoryBlock, lambda index: index % 10, 128, 32, batch_tfms=aug_transforms(size=96))
+    dls = pictures(CategoryBlock, lambda index: index % 10, 128, 16, batch_tfms=aug_transforms(size=96))
     learn = vision_learner(dls, resnet50, pretrained=False, metrics=accuracy)
     learn.freeze()
     return learn
 
 
 def unet() -> Any:
-    dls = pictures(MaskBlock(["ground", "thing"]), lambda _: np.eye(64, dtype=np.uint8), 64, 16)
+    dls = pictures(MaskBlock(["ground", "thing"]), lambda _: np.eye(64, dtype=np.uint8), 64, 8)
     return unet_learner(dls, resnet18, pretrained=False, metrics=foreground_acc)
 
 
@@ -102,8 +105,8 @@ def distilgpt2() -> Any:
 
 
 LEARNERS = {
-    "ResNet-50, 32 × 96 px": fine_tuned_resnet,
-    "U-Net, 16 × 64 px": unet,
+    "ResNet-50, 16 × 96 px": fine_tuned_resnet,
+    "U-Net, 8 × 64 px": unet,
     "ViT-Tiny, 16 × 224 px": vit,
     "GAN, 64 × 64 px": gan,
     "distilgpt2, 16 × 64 tokens": distilgpt2,
@@ -130,7 +133,7 @@ def whole_fit(make: Callable[[], Any], budget: int) -> tuple[int, list[Any]]:
 
     def run() -> None:
         learn.to_budget(budget).add_cb(Callback(before_fit=lambda _: plans.append(learn.within_budget.plan)))
-        learn.fine_tune(1, 1e-4) if make is fine_tuned_resnet else learn.fit(1, 1e-4)
+        learn.fine_tune(1, 1e-4) if make is fine_tuned_resnet else learn.fit(1 + (make is gan), 1e-4)
 
     return profiled(learn, run), plans
 
@@ -162,7 +165,7 @@ def grid(make: Callable[[], Any]) -> dict[tuple[int, bool], tuple[int, float]]:
     "The peak and the time of each size, without checkpoints and with."
     bs = quiet(make).dls.train.bs
     found = {}
-    for setting in product([2**power for power in range(bs.bit_length())][-5:], [False, True]):
+    for setting in product([2**power for power in range(bs.bit_length())][-4:], [False, True]):
         learn = by_hand(make, *setting)
         peak = profiled(learn, lambda learn=learn: updates(learn, 3 if isinstance(learn, GANLearner) else 2))
         found[setting] = peak, statistics.mean(updates(learn, 3)[1:])

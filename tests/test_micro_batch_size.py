@@ -120,7 +120,7 @@ def test_a_budget_holds_by_torchs_own_count_and_is_used():
         return profiled_peak(lambda: learn.fit(2, cbs=SkipValidation())) + weights(model).nbytes
 
     size = ours.micro_batch.micro_size
-    assert peak(size) <= 3e6 * 1.03 < peak(size + 1)  # the meter misses scratch space inside kernels
+    assert peak(size) <= 3e6 < 1.07 * peak(size + 1)  # there is a margin
 
 
 def test_longer_samples_are_measured_again():

@@ -26,9 +26,10 @@ from fastai_accum.batchnorm.layers import (
     revert_layer,
     uses_batch_statistics,
 )
-from .statistics import Moments, Site, pool
+from .statistics import ROWS_BEFORE_POOLING, Moments, Site, pool
 from ..distributed.replicas import Replicas
 from ..plain.attributes import overridden, swapped
+from ..plain.budget import bytes_in
 from ..plain.devices import device_of
 from ..plain.problems import Warnings, plural
 from ..plain.tolerances import tolerance
@@ -119,6 +120,11 @@ class WindowBatchNorm:
     @property
     def needs_replay(self) -> bool:
         return self.options.exact and any(map(uses_batch_statistics, self.layers))
+
+    @property
+    def table_bytes(self) -> int:
+        "About the most that sliding mode holds over a window: the rows, the priors and the sums."
+        return (ROWS_BEFORE_POOLING + 4) * bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
 
     def begin_window(self, micro_batches: float) -> None:
         "About so many `micro_batches` will go through the model."

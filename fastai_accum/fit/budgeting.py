@@ -52,6 +52,7 @@ class BudgetSizing(AutoSizing):
         self._allowed, self._needs_trials = planned or math.inf, planned is None
         self._watched: dict[Hashable, float] = {}  # the largest batch of each kind, in bytes
         self._held = 0  # with the latest batch
+        self._usage = Usage()
         self.kept = 0.0  # the whole batch's predictions, by the latest trial
         self._is_lifted = False  # the ceiling, for a window that holds too much of the whole batch at any size
 
@@ -63,9 +64,15 @@ class BudgetSizing(AutoSizing):
         if self.room() <= 0:
             return [math.inf]
         with self.with_gradients(), measure_memory(self.ledger.device, True, self.room() / MARGIN) as usage:
+            self._usage = usage
             self.kept = trial(size)
         kept = 0 if self._is_lifted and self.kept < math.inf else self.kept
         return [*timeline_of(usage, self._held + kept), self._held + 2 * MARGIN * kept]  # joining them takes a copy
+
+    @property
+    def reached(self) -> float:
+        "By the latest trial, even if that found another route and did not finish."
+        return max(timeline_of(self._usage, self._held))
 
     @contextmanager
     def with_gradients(self) -> Iterator[None]:
@@ -79,7 +86,8 @@ class BudgetSizing(AutoSizing):
                 parameter.grad = None
 
     def take_stock(self, batch: Batch) -> None:
-        self._held = self.ledger.resident() + self.ledger.batch(batch)
+        self.ledger.collect_garbage()
+        self._held = self.ledger.resident() + self.ledger.batch(batch) + self.runner.batchnorm.table_bytes
 
     def choose(self, batch: Batch, trial: Trial) -> int:
         self.take_stock(batch)
@@ -115,9 +123,10 @@ class BudgetSizing(AutoSizing):
             yield
         self._watched[kind] = batch.nbytes
         peaks = ledger.between_batches(batch, bytes_in(tensors_in(learn.pred)))
-        whole = {"what is kept of the whole batch": self._held - to_come + usage.peak} if self._is_lifted else {}
+        if self._is_lifted and (peak := self._held - to_come + usage.peak) > self.budget:
+            peaks = {"what is kept of the whole batch": peak}
         self._is_lifted = False
-        for cause, peak in (peaks | whole).items():
+        for cause, peak in peaks.items():
             self._warn(cause, peak)
 
     def _warn(self, cause: str, peak: float) -> None:
@@ -127,6 +136,10 @@ class BudgetSizing(AutoSizing):
                 f"The budget of {show_bytes(self.budget)} is exceeded: {cause} brings the fit to {show_bytes(peak)}. "
                 + ADVICE.get(cause, "Load smaller batches, or do without the metric that reads every prediction."),
             )
+
+    def worked(self, size: int) -> None:
+        super().worked(size)
+        self.ledger.collect_garbage()
 
     def went_over(self, size: int) -> None:
         # If one sample at a time then passes its trial, the cause is not the micro-batch.

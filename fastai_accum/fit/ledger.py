@@ -7,6 +7,7 @@ __all__ = ['STEPPING', 'LOADING', 'optimizer_tensors', 'OptimizerCost', 'optimiz
            'loading_cost', 'Ledger']
 
 # %% ../../nbs/fit/05_ledger.ipynb #be1ff3de
+import gc
 import math
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -72,6 +73,7 @@ class LoadingCost(NamedTuple):
 
     peak: float
     kept: float  # by the loader while the batch is in use, such as images before their transforms
+    leaves_garbage: bool = False  # fastai's transforms leave their intermediate results in reference cycles
 
 # %% ../../nbs/fit/05_ledger.ipynb #4e4417b1
 def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
@@ -79,11 +81,14 @@ def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
     with leaving_no_trace(device), suppress(Exception):
         collator = collator_of(dl)
         assert collator is not None
+        gc.collect(1)
         with measure_memory(device) as usage:
             items = [collator.load(0), collator.load(1)]
             raw = collator.collate(items)
             size = bytes_in(tensors_in(_batch := collator.transform(raw)))
-        return LoadingCost(max(1, usage.peak / size), max(0, usage.current / size - 1))
+            with_garbage = usage.current
+            gc.collect(1)
+        return LoadingCost(max(1, usage.peak / size), max(0, usage.current / size - 1), with_garbage > usage.current)
     return LoadingCost(1, 0)
 
 # %% ../../nbs/fit/05_ledger.ipynb #8b92c300
@@ -122,6 +127,11 @@ class Ledger:
         state = math.ceil(self._optimizer.state * bytes_in(self._stepped(), self.device))
         to_come = max(0, state - bytes_in(optimizer_tensors(self._user.opt), self.device))
         return self.present() + bytes_in(self.missing_gradients(), self.device) + to_come
+
+    def collect_garbage(self) -> None:
+        "Call before and after loading. What is young is quick to collect, and would else pile up over several batches."
+        if self._loading.leaves_garbage:
+            gc.collect(1)
 
     def batch(self, batch: Batch) -> int:
         "With what the loader keeps for it, and what callbacks have replaced."

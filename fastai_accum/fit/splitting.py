@@ -35,6 +35,7 @@ from ..model.joined_outputs import Output
 from ..model.state import recurrent_cores
 from ..plain.allocations import operands
 from ..plain.snapshot import Snapshot
+from ..plain.upstream import DisableTorchFunction
 from ..window.general import General, read_whole
 from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
@@ -66,6 +67,11 @@ class SplitOptions:
     @property
     def demands_general(self) -> str | None:
         return "modules= is given" if self.modules is not None else "whole_loss=True" if self.whole_loss else None
+
+# %% ../../nbs/fit/12_splitting.ipynb #dda6f05d
+def _bytes_by_address(*nests: Any) -> dict[int, int]:
+    with DisableTorchFunction():
+        return {tensor.data_ptr(): tensor.nbytes for tensor in operands(tensors_in(nests))}
 
 # %% ../../nbs/fit/12_splitting.ipynb #c03f1d75
 class Splitting(Source):
@@ -119,12 +125,12 @@ class Splitting(Source):
 
     def begin_batch(self) -> None:
         super().begin_batch()
-        self._loaded = {id(tensor): tensor.nbytes for tensor in operands(tensors_in((self.learn.xb, self.learn.yb)))}
+        self._loaded = _bytes_by_address(self.learn.xb, self.learn.yb)
 
     def batch(self, told: int | None) -> Batch:
         batch = super().batch(told)
-        present = set(map(id, tensors_in((batch.xb, batch.yb))))
-        batch.replaced_bytes = sum(size for key, size in self._loaded.items() if key not in present)
+        present = _bytes_by_address(batch.xb, batch.yb)
+        batch.replaced_bytes = sum(size for address, size in self._loaded.items() if address not in present)
         return batch
 
     def open(self) -> None:

@@ -10,18 +10,18 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..batchnorm.layers import batchnorm_layers
-from ..fit.plan import Plan
 from ..fit.sizing import Sizing
-from ..fit.stages import WindowCallback
 from .placing import Placed, profile_of
-from .scouting import Scout, SharedExaminations, even_sizes
-from .survey import VALIDATION, Survey, usable_memory
+from .scouting import FEW, Expedition, Scout, WithSizing, cuts_padding, even_sizes
+from .survey import TRAINING, VALIDATION, Survey, usable_memory
 from ..model.placement import Profile, Segment
 from ..plain.meter import unless_out_of_memory
 
@@ -64,10 +64,15 @@ class Freedom:
     checkpoints: bool
 
 # %% ../../nbs/measure/07_choices.ipynb #70b46dd9
-_RECOMPUTING = 1.25  # the least that checkpoints multiply the time by
+_RECOMPUTING = 1.3  # about what checkpoints multiply the time by
 _WORTH_IT = 0.9  # a gain in time below this may be noise
 
 # %% ../../nbs/measure/07_choices.ipynb #c404eb55
+def _found(scout: Scout, segments: tuple[Segment, ...]) -> Choice:
+    size = scout.size if scout.size < scout.samples else None
+    return Choice(Means(size, segments=segments), scout.peaks, scout.samples, scout.seconds())
+
+# %% ../../nbs/measure/07_choices.ipynb #bf219f4d
 class Chooser:
     "For `learn`, with `callbacks` that split the batch where `freedom` says so, but have no other means yet."
 
@@ -78,103 +83,87 @@ class Chooser:
         freedom: Freedom,
         on_trial: Callable[[int], None] = noop,
     ) -> None:
-        self.learn, self._callbacks, self.freedom, self._on_trial = learn, callbacks, freedom, on_trial
-        self._examinations = SharedExaminations()
+        self.learn, self._callbacks, self.freedom = learn, callbacks, freedom
+        self._expedition, self._has_batchnorm = Expedition(learn, on_trial), bool(batchnorm_layers(learn.model))
 
     @cached_property
     def profile(self) -> Profile | None:
-        small = [_WithSize(2)] * self.freedom.splits
-        return profile_of(self.learn, [*self._callbacks(None), *small]) if self.freedom.checkpoints else None
+        with unless_out_of_memory():
+            callbacks = [*self._callbacks(None), WithSizing(lambda _: Sizing(2))]
+            return profile_of(self.learn, callbacks) if self.freedom.checkpoints else None
+        return None
 
     @cached_property
     def _segments(self) -> tuple[Segment, ...]:
-        with unless_out_of_memory():
-            return tuple(self.profile.lowest()) if self.profile else ()
-        return ()
+        return tuple(self.profile.lowest()) if self.profile else ()
 
-    def _with(self, means: Means) -> list[Callback]:
-        return [*self._callbacks(means.pad_idx), *[Placed(list(means.segments))] * bool(means.segments)]
+    def _with(self, segments: tuple[Segment, ...], pad_idx: int | None = None) -> list[Callback]:
+        return [*self._callbacks(pad_idx), *[Placed(list(segments))] * bool(segments)]
 
-    def _as_set(self, budget: float, means: Means, size: int | None) -> Choice:
-        if not self.freedom.splits:
-            self._on_trial(0)
-            return Choice(means, Survey(self.learn, self._with(means), budget, validates=True).peaks)
-        return _found(Scout(self.learn, budget, size, self._on_trial).run(self._with(means)), means)
+    def _scout(self, budget: float, segments: tuple[Segment, ...], least: int = 1) -> Scout:
+        size, callbacks = self.freedom.size, self._with(segments)
+        times: Any = "always" if segments else "if open"
+        return Scout(self._expedition, callbacks, budget, size or least, size or math.inf, times)
 
-    def _scout(self, budget: float, means: Means, size: int | None = None) -> Scout:
-        scout = Scout(self.learn, budget, size or self.freedom.size, self._on_trial, self._examinations)
-        return scout.run(self._with(means), times="always" if means.segments else "split")
+    def _as_set(self, budget: float, segments: tuple[Segment, ...]) -> Choice:
+        self._expedition.on_trial(0)
+        return Choice(Means(segments=segments), Survey(self.learn, self._with(segments), budget, validates=True).peaks)
 
     def choose(self, budget: float) -> Choice | None:
         "None if nothing fits."
         if not self.freedom.splits:
-            plain = self._as_set(budget, Means(), None)
-            choice = (
-                plain
-                if plain.peak <= budget or not self._segments
-                else self._as_set(budget, Means(segments=self._segments), None)
-            )
+            if (choice := self._as_set(budget, ())).peak > budget and self._segments:
+                choice = self._as_set(budget, self._segments)
             return choice if choice.peak <= budget else None
-        scout = plain_scout = self._scout(budget, means := Means())
-        if other := self._with_checkpoints(scout):
-            scout, means = other, Means(segments=self._segments)
+        plain = self._scout(budget, ())
+        scout = self._with_checkpoints(plain) or plain
         if not scout.fits:
             return None
-        choice = self._with_less_padding(scout, means) or _found(scout, means)
-        is_known = plain_scout.fits and plain_scout.size > 2
-        return replace(choice, unsplit_seconds=plain_scout.seconds(plain_scout.samples) if is_known else math.nan)
-
-    @property
-    def _has_batchnorm(self) -> bool:
-        return bool(batchnorm_layers(self.learn.model))
+        choice = _found(scout, () if scout is plain else self._segments)
+        choice = self._with_less_padding(scout, choice) or choice
+        is_known = plain.fits and plain.size > FEW
+        return replace(choice, unsplit_seconds=plain.seconds(plain.samples)) if is_known else choice
 
     def _with_checkpoints(self, plain: Scout) -> Scout | None:
         "If that is better than `plain`."
-        is_split = plain.fits and plain.size < plain.samples and not self.freedom.size
-        may_be_quicker = is_split and (plain.size <= 2 or plain.seconds() > _RECOMPUTING * plain.seconds(plain.samples))
-        is_open = not plain.fits or may_be_quicker
-        if not (is_open or (is_split and self._has_batchnorm)) or not self._segments:
+        if not plain.fits:
+            least = 1
+        elif plain.size == plain.samples or self.freedom.size:
             return None
-        scout = self._scout(plain.budget, Means(segments=self._segments), None if is_open else plain.samples)
+        elif plain.size <= FEW or _WORTH_IT * plain.seconds() > _RECOMPUTING * plain.seconds(plain.samples):
+            least = 2 * plain.size
+        elif self._has_batchnorm:
+            least = plain.samples
+        else:
+            return None
+        if not self._segments or not (scout := self._scout(plain.budget, self._segments, least)).fits:
+            return None
         is_exact = self._has_batchnorm and scout.size == scout.samples
-        is_quicker = scout.size > plain.size > 0 and scout.seconds() < _WORTH_IT * plain.seconds()
-        return scout if scout.fits and (not plain.fits or is_exact or is_quicker) else None
+        return scout if not plain.fits or is_exact or scout.seconds() < _WORTH_IT * plain.seconds() else None
 
-    def _with_less_padding(self, scout: Scout, means: Means) -> Choice | None:
+    def _with_less_padding(self, scout: Scout, choice: Choice) -> Choice | None:
         if not (self.freedom.cuts and scout.padding) or (self._has_batchnorm and scout.size == scout.samples):
             return None
         pad_idx, shares = scout.padding
-        sizes = [size for size in even_sizes(scout.samples) if size <= scout.size]
+        sizes = [size for size in even_sizes(scout.samples) if min(scout.size, FEW + 1) <= size <= scout.size]
         size = min(sizes, key=lambda size: scout.seconds(size, shares))
-        if not scout.seconds(size, shares) < _WORTH_IT * scout.seconds():
+        if not (seconds := scout.seconds(size, shares)) < _WORTH_IT * scout.seconds():
             return None
-        means = replace(means, size=size, pad_idx=pad_idx)
-        cut = Scout(self.learn, scout.budget, size, self._on_trial, self._examinations).run(
-            self._with(means), cuts=True
-        )
-        # Validation takes the smaller size too.
-        peaks = {stage: peak for stage, peak in scout.peaks.items() if stage != VALIDATION or size == scout.size}
-        return Choice(means, peaks | cut.peaks, scout.samples, scout.seconds(size, shares)) if cut.has_cut else None
+        if not cuts_padding(self._expedition, self._with(choice.means.segments, pad_idx), scout.budget, size):
+            return None
+        peaks = dict(scout.peaks)
+        if size < scout.size:
+            peaks[TRAINING] = float(np.interp(size, list(scout.by_size), list(scout.by_size.values())))
+            peaks.pop(VALIDATION, None)  # which takes the smaller size too
+        return Choice(replace(choice.means, size=size, pad_idx=pad_idx), peaks, scout.samples, seconds)
 
     def least(self) -> Choice:
         "The lowest peak there is. Finding it takes that much."
-        options = dict.fromkeys([Means(), Means(segments=self._segments)])
-        choices = [self._as_set(usable_memory(self.learn), means, self.freedom.size or 1) for means in options]
-        return min(choices, key=lambda choice: choice.peak)
 
-# %% ../../nbs/measure/07_choices.ipynb #f2cafc0e
-def _found(scout: Scout, means: Means) -> Choice:
-    size = scout.size if scout.size < scout.samples else None
-    return Choice(replace(means, size=size), scout.peaks, scout.samples, scout.seconds())
+        def at_least(segments: tuple[Segment, ...]) -> Choice:
+            if not self.freedom.splits:
+                return self._as_set(usable_memory(self.learn), segments)
+            size, expedition = self.freedom.size or 1, Expedition(self.learn, self._expedition.on_trial)
+            return _found(Scout(expedition, self._with(segments), usable_memory(self.learn), size, size), segments)
 
-# %% ../../nbs/measure/07_choices.ipynb #cb8f5144
-class _WithSize(WindowCallback):
-    "Gives a `MicroBatch` its size."
-
-    _uses_window = False
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def _share(self, is_fit: bool) -> Plan:
-        return Plan(sizing=lambda _: Sizing(self._size))
+        return min(map(at_least, dict.fromkeys([(), self._segments])), key=lambda choice: choice.peak)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .problems import names
 from .upstream import only_makes_tensors, unfolds_patches
 
 # %% ../../nbs/plain/04_allocations.ipynb #3fad2ff7
@@ -48,7 +49,9 @@ def operands(values: Iterable[Any]) -> list[Tensor]:
 @functools.lru_cache(maxsize=4096)
 def _results_on_meta(operation: Any, args: Any, kwargs: Any) -> list[Tensor]:
     with suppress(Exception):  # the size depends on the values
-        return operands([operation(*_on_meta(args), **dict(_on_meta(kwargs)))])
+        results = operands([operation(*(given := _on_meta(args)), **dict(_on_meta(kwargs)))])
+        shared = [tensor.untyped_storage() for tensor in operands(given)]  # `_unsafe_view` is not declared a view
+        return [each for each in results if not any(each.untyped_storage() is storage for storage in shared)]
     return []
 
 # %% ../../nbs/plain/04_allocations.ipynb #cd4e83fe
@@ -81,17 +84,31 @@ def _convolution_scratch(x: Tensor, weight: Tensor, y: Tensor, settings: Sequenc
 
 # %% ../../nbs/plain/04_allocations.ipynb #21a79695
 _aten = torch.ops.aten
+_TAKE_ANY_STRIDES = names(
+    "mm addmm bmm baddbmm clone _to_copy cat stack sum mean amax amin max min any all index index_select gather "
+    "empty_like zeros_like ones_like new_zeros new_empty new_empty_strided _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_flash_attention_for_cpu_backward"
+)
 
 
+def _copied_bytes(operation: Any, args: Sequence[Any]) -> int:
+    strided = [tensor for tensor in operands(args) if not tensor.is_contiguous()]
+    if not strided or torch.Tag.pointwise in operation.tags or operation.overloadpacket.__name__ in _TAKE_ANY_STRIDES:
+        return 0
+    return sum(each.nbytes for each in strided if not each.is_contiguous(memory_format=torch.channels_last))
+
+# %% ../../nbs/plain/04_allocations.ipynb #6cbaf6b6
 def scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor]) -> int:
     "About the most that a CPU's kernel holds beside its `results`."
-    if operation is _aten.convolution.default and results:
-        return _convolution_scratch(args[0], args[1], results[0], args[3:9])
-    if operation is _aten.convolution_backward.default:
-        copies = 0 if args[0].is_contiguous() else args[0].nbytes
-        return _convolution_scratch(args[1], args[2], args[0], args[4:10]) + copies
-    if operation is _aten.native_batch_norm_backward.default:
-        return int(args[0].nbytes)
-    if operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
-        return sum(tensor.nbytes for tensor in operands([*args, *results])) // 2
-    return 0
+    if not only_makes_tensors(operation):
+        return 0
+    own = 0
+    if operation is _aten.convolution.default:
+        own = _convolution_scratch(args[0], args[1], results[0], args[3:9])
+    elif operation is _aten.convolution_backward.default:
+        own = _convolution_scratch(args[1], args[2], args[0], args[4:10])
+    elif operation is _aten.native_batch_norm_backward.default:
+        own = args[0].nbytes
+    elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
+        own = sum(tensor.nbytes for tensor in operands([*args, *results])) // 2
+    return own + _copied_bytes(operation, args)

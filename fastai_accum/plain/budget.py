@@ -36,17 +36,21 @@ def read_bytes(memory: Any) -> int:
     return int(float(size))
 
 # %% ../../nbs/plain/06_budget.ipynb #98d6285f
+_DECIMALS = {"GB": 2, "MB": 1, "kB": 1, "B": 0}
+
+
 def show_bytes(size: float) -> str:
-    unit = next((unit for unit in ("GB", "MB", "kB") if abs(size) >= _UNITS[unit.lower()]), "B")
-    return f"{size / _UNITS[unit.lower()]:.{1 if unit != 'B' else 0}f} {unit}"
+    unit = next((unit for unit in _DECIMALS if abs(size) >= _UNITS[unit.lower()]), "B")
+    return f"{size / _UNITS[unit.lower()]:.{_DECIMALS[unit]}f} {unit}"
 
 # %% ../../nbs/plain/06_budget.ipynb #c8a8e9d9
 def show_need(size: float) -> str:
     "Rounded up, so that it can be given back as a budget."
     if size == math.inf:
         return "more than the device has free"
-    step = _UNITS[show_bytes(size).split()[1].lower()] / 10
-    return show_bytes(math.ceil(size / max(1, step)) * max(1, step))
+    unit = show_bytes(size).split()[1]
+    step = _UNITS[unit.lower()] // 10 ** _DECIMALS[unit]
+    return show_bytes(math.ceil(size / step) * step)
 
 # %% ../../nbs/plain/06_budget.ipynb #44b46f4a
 def bytes_in(tensors: Iterable[Tensor | None], device: torch.device | None = None) -> int:

@@ -52,7 +52,7 @@ def unfolds_patches(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
 @cache
 def only_makes_tensors(operation: Any) -> bool:
     "Whether a dispatched operation is one of torch's own that returns new tensors, and does nothing else."
-    return operation.namespace == "aten" and not (operation.is_view or operation._schema.is_mutable)
+    return getattr(operation, "namespace", None) == "aten" and not (operation.is_view or operation._schema.is_mutable)
 
 # %% ../../nbs/plain/01_upstream.ipynb #48c62497
 def compiler_at_work() -> bool:
