@@ -56,7 +56,7 @@ wheel: $(INSTALLED)
 	set -e; out=$$(mktemp -d); trap 'rm -rf "$$out"' EXIT; \
 	python -m build --quiet --outdir "$$out" .; cd "$$out"; \
 	pip install --quiet --no-deps --target site *.whl; cd site; test -f fastai_accum/py.typed; \
-	python -m fastai_accum | tee demo.txt; grep -q 'AccumulateGradients.*  exact' demo.txt
+	python -m fastai_accum | tee demo.txt; grep -q 'AccumulateGradients.*  exact' demo.txt; grep -q 'to_budget.*  exact' demo.txt
 
 export: $(INSTALLED)
 	ruff format --quiet .

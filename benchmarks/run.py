@@ -40,7 +40,7 @@ description: Every current figure, with its method
 `make bench` writes this page, and `make bench ONLY=name` one section of it. Timed runs take turns in one process; a
 ratio is the median over the rounds, with the range in brackets unless a section says otherwise.
 Memory is the peak of the tensors made during a run, so it leaves out the weights and the dataset.
-On a CPU it also leaves out the scratch space inside a kernel.
+Only the sections that name torch's profiler measure the scratch space inside a CPU's kernels.
 """
 
 

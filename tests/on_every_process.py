@@ -371,6 +371,14 @@ def test_the_smallest_budget_sets_the_size():
     assert len(set(sizes)) == 1 and sizes[0] < 64
 
 
+def test_to_budget_on_every_process():
+    model, data = ClassesFirst(), padded_tokens(40, length=400)
+    ours, reference = pair(model, data, F.cross_entropy, [10, 10, 10, 10], 1, [])
+    train(ours.to_budget("1GB" if RANK else "600kB"), reference)
+    assert_exact(ours, reference, model)
+    assert ours.micro_batch.micro_size < 10
+
+
 def blocks():
     body = [nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(4)]
     return nn.Sequential(*body, nn.Linear(5, 3)).double()

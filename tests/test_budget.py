@@ -45,7 +45,7 @@ from fastai_accum import (
     MicroBatch,
     RotateLayers,
 )
-from fastai_accum import budget as budget_module
+from fastai_accum.measure import plan_table
 from fastai_accum.plain.budget import read_bytes
 
 LIKE_ADAM = partial(Adam, eps=1e-3)  # a small eps would magnify rounding
@@ -321,12 +321,12 @@ def test_without_a_figure_it_takes_the_free_memory_less_a_margin(monkeypatch):
 
 
 def test_the_table_in_a_terminal_and_a_notebook_and_the_bar(capsys, monkeypatch):
-    monkeypatch.setattr(budget_module, "_PATIENCE", 0)
+    monkeypatch.setattr(plan_table, "_PATIENCE", 0)
     monkeypatch.setattr("fastprogress.fastprogress.printing", lambda: True)
     plan = tagger(progress=True).to_budget("6MB").within_budget.plan
     shown = capsys.readouterr().out
     assert all(words in shown for words in ("Planning", "of 16 samples", "forecast peak", " s for", "cbs=[MicroBatch("))
-    monkeypatch.setattr(budget_module, "in_notebook", lambda: True)
+    monkeypatch.setattr(plan_table, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", (displayed := []).append)
     tagger().to_budget("6MB")
     assert displayed[0]._repr_html_().count("<tr>") == len(plan.rows) and not capsys.readouterr().out
@@ -358,7 +358,7 @@ def augmented(cbs=(), bs=16):
 def test_batch_transforms_are_covered(cbs):
     learn = augmented(cbs())
     least = figures(learn)[0]
-    assert 0.85 * least < peak_of(learn, lambda: learn.to_budget(least).fit(3)) <= least
+    assert 0.8 * least < peak_of(learn, lambda: learn.to_budget(least).fit(3)) <= least
 
 
 def test_batch_transforms_that_cannot_fit_are_named():

@@ -13,10 +13,10 @@ def test_the_users_text_reads_the_same_however_it_was_saved(tmp_path, capsys, mo
     for separator, encoding in [("\n\n", "utf-8"), ("\r\n\r\n", "utf-8-sig"), ("\n", "utf-8")]:
         (tmp_path / "text.txt").write_bytes(separator.join(LINES).encode(encoding))
         demo.main(["--text", "text.txt"])
-        outputs.append(capsys.readouterr().out)
+        outputs.append(capsys.readouterr().out.partition("The plan")[0])
     assert outputs[0] == outputs[1] == outputs[2]
-    stock, ours = (line for line in outputs[0].splitlines() if line.startswith("batch of"))
-    assert stock.endswith("not exact") and ours.endswith("  exact")
+    stock, ours, budgeted = (line for line in outputs[0].splitlines() if line.startswith("batch of"))
+    assert stock.endswith("not exact") and ours.endswith("  exact") and budgeted.endswith("  exact")
 
 
 @pytest.mark.parametrize(

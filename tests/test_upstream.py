@@ -63,6 +63,15 @@ def test_the_small_ones():
     assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
 
 
+def test_what_an_operation_allocates():
+    aten, x, weight = torch.ops.aten, torch.ones(8, 16, 32, 32), torch.ones(16, 16, 3, 3)
+    operations = aten.mm.default, aten.view.default, aten.add_.Tensor
+    assert list(map(upstream.only_makes_tensors, operations)) == [True, False, False]
+    settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
+    assert upstream.unfolds_patches(x.double(), weight.double(), settings)
+    assert upstream.unfolds_patches(x, weight, settings) != torch.backends.mkldnn.is_available()
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_l1_loss_keeps_its_weight_under_our_modes(reduction):
     class Plain(upstream.FunctionMode):

@@ -1,0 +1,50 @@
+"""What the meter takes an operation to need, against torch's profiler."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import profiled_peak
+from torch import nn
+
+from fastai_accum.plain.meter import OverBudget, measure_memory
+
+CPU = torch.device("cpu")
+LAYERS = {
+    "convolution": partial(nn.Conv2d, 32, 32, 3, padding=1),
+    "strided": partial(nn.Conv2d, 32, 64, 3, stride=2),
+    "few channels": partial(nn.Conv2d, 32, 3, 1),
+    "transposed": partial(nn.ConvTranspose2d, 32, 16, 4, stride=2),
+    "batchnorm": partial(nn.BatchNorm2d, 32),
+    "linear": partial(nn.Linear, 24, 48),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_meters_peak_is_near_the_profilers(name, dtype):
+    layer, x = LAYERS[name]().to(dtype), torch.randn(16, 32, 24, 24, dtype=dtype)
+
+    def run():
+        layer.zero_grad()
+        layer(x.clone().requires_grad_()).tanh().sum().backward()
+
+    with measure_memory(CPU) as usage:
+        run()
+    assert 0.95 < usage.peak / profiled_peak(run) < 1.5
+
+
+def test_logits_that_are_transposed_are_copied():
+    logits, targets = torch.randn(4, 50, 1000).mT, torch.zeros(4, 50).long()
+    with measure_memory(CPU) as usage:
+        F.cross_entropy(logits, targets)
+    assert usage.peak == pytest.approx(profiled_peak(lambda: F.cross_entropy(logits, targets)), rel=0.02)
+
+
+def test_a_ceiling_stops_an_operation_before_it_allocates():
+    def run():
+        with pytest.raises(OverBudget), measure_memory(CPU, ceiling=1e6):
+            torch.ones(1000, 1) @ torch.ones(1, 1000)
+
+    assert profiled_peak(run) < 1e5
