@@ -63,7 +63,7 @@ def peak_bytes(run: Callable[[], Any]) -> int:
 def profiled_peak(run: Callable[[], Any]) -> int:
     "The most bytes that the device's allocator held for `run` at once, as torch's profiler saw it."
     gc.collect()  # or garbage from an earlier profile, freed during this one, would lower the count
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+    with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = profile.profiler.kineto_results.events()
     own = [event for event in events if event.name() == "[memory]" and event.device_type().name == DEVICE.type.upper()]

@@ -211,7 +211,7 @@ class SkipValidation(Callback):
 def profiled_peak(run):
     "The most bytes that the CPU allocator held for `run` at once, as torch's profiler saw it."
     gc.collect()  # or garbage from an earlier profile, freed during this one, would lower the count
-    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+    with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
