@@ -17,7 +17,9 @@ from .checkpointing import CheckpointActivations
 from .explain import ExplainRetainGraph
 from .gradients import GradientNoiseScale
 from .grow import GrowNetwork
+from .hugging_face import hf_learner
 from .micro_batch import MicroBatch
+from .output_layer import ChunkOutputLayer
 from .plain.problems import AccumulationWarning
 from .rotate import RotateLayers
 from .sequences import unroll
@@ -33,6 +35,7 @@ __all__ = [
     "AccumulateGradients",
     "AccumulationWarning",
     "CheckpointActivations",
+    "ChunkOutputLayer",
     "ExplainRetainGraph",
     "GradientNoiseScale",
     "GrowNetwork",
@@ -42,6 +45,7 @@ __all__ = [
     "TokenNormalize",
     "TruncateBPTT",
     "convert_batchnorm",
+    "hf_learner",
     "revert_batchnorm",
     "unroll",
     "widen",

@@ -7,15 +7,17 @@ __all__ = ['WithinBudget']
 
 # %% ../nbs/16_budget.ipynb #385602ae
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import SimpleNamespace
 from typing import TypeVar
 
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
 from fastcore.basics import noop, patch
+from torch import nn
 
 from .accumulate_batchnorm import AccumulateBatchNorm
 from .batch.rows import Batch, take_samples
@@ -25,18 +27,21 @@ from .bptt import TruncateBPTT
 from .checkpointing import CheckpointActivations
 from .distributed.ddp import unwrapped
 from .fit.budgeting import ADVICE, BudgetSizing
+from .fit.deferring import output_layer
 from .fit.ledger import LOADING, bucket_bytes
 from .fit.loaders import batch_size
 from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.stages import WindowCallback
-from .measure.choices import Chooser, Freedom, Means
+from .measure.choices import Choice, Chooser, Freedom, Means
 from .measure.plan_table import BudgetPlan, describe, planning_bar, show_plan
 from .measure.survey import training_only, usable_memory, ways_to_freeze
 from .measure.understudy import gradient_callbacks
 from .micro_batch import MicroBatch
 from .model.blocks import is_a
+from .model.layers import can_be_exchanged
 from .model.placement import Profile, checkpointed
+from .output_layer import ChunkOutputLayer
 from .plain.budget import read_bytes, show_bytes, show_need
 from .plain.problems import Warnings
 from .rotate import RotateLayers
@@ -62,15 +67,33 @@ def _lacks_batchnorm_callback(learn: Learner, callbacks: Iterable[Callback]) -> 
     layers = batchnorm_layers(learn.model).values()
     return not all(map(is_accumulating, layers)) and not _of_kind(callbacks, AccumulateBatchNorm)
 
-# %% ../nbs/16_budget.ipynb #de5bd349
-def _chooser(learn: Learner, on_trial: Callable[[int], None]) -> Chooser:
+# %% ../nbs/16_budget.ipynb #462da266
+class _ChunksOnTrial(ChunkOutputLayer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.found = SimpleNamespace(steps_aside=False)  # which its copies share
+
+    def _on_aside(self, reason: str) -> None:
+        self.found.steps_aside = True
+
+# %% ../nbs/16_budget.ipynb #2b4e2d2b
+def _has_vocabulary(learn: Learner) -> bool:
+    "Whether the model reads tokens, and its logits are wider than its layers are likely to be."
+    layer, reads_tokens = (
+        output_layer(learn.model),
+        any(isinstance(each, nn.Embedding) for each in learn.model.modules()),
+    )
+    return reads_tokens and layer is not None and layer.out_features >= max(1000, 4 * layer.in_features)
+
+# %% ../nbs/16_budget.ipynb #b6119fc1
+def _chooser(learn: Learner, on_trial: Callable[[int], None], chunks: Sequence[Callback]) -> Chooser:
     users = _users_callbacks(learn)
     own, is_open = _of_kind(users, MicroBatch), not any(map(_sets_window, users))
     splits = is_open or (own is not None and not own._n_tokens)
     batchnorm = [AccumulateBatchNorm()] * (splits and _lacks_batchnorm_callback(learn, users))
     return Chooser(
         learn,
-        lambda pad_idx: [*users, *[MicroBatch(pad_idx=pad_idx)] * is_open, *batchnorm],
+        lambda pad_idx: [*users, *[MicroBatch(pad_idx=pad_idx)] * is_open, *batchnorm, *chunks],
         Freedom(splits, own._size if own else None, is_open, not _of_kind(users, CheckpointActivations)),
         on_trial,
     )
@@ -92,7 +115,7 @@ def _to_add(chooser: Chooser, means: Means) -> dict[str, Callback]:
     return added
 
 # %% ../nbs/16_budget.ipynb #bb114990
-def _refusal(chooser: Chooser, budget: int) -> str:
+def _refusal(chooser: Chooser, budget: int, chunks: Sequence[Callback]) -> str:
     learn, least = chooser.learn, chooser.least()
     sentences = [
         f"Nothing exact fits {show_bytes(budget)}. The smallest budget that would is {show_need(least.peak)}, "
@@ -104,7 +127,7 @@ def _refusal(chooser: Chooser, budget: int) -> str:
         sentences.append(ADVICE[LOADING])
     for name, trained in ways_to_freeze(learn).items():
         with training_only(learn, trained):
-            sentences.append(f"With {name} it would be {show_need(_chooser(learn, noop).least().peak)}.")
+            sentences.append(f"With {name} it would be {show_need(_chooser(learn, noop, chunks).least().peak)}.")
     with suppress(ValueError):  # there is nothing to rotate
         saving = RotateLayers(0.25).forecast(learn)
         if least.peak < math.inf and not any(is_a(each, "RotateLayers", "GANTrainer") for each in learn.cbs):
@@ -112,6 +135,18 @@ def _refusal(chooser: Chooser, budget: int) -> str:
                 f"With RotateLayers(0.25) it would be {show_need(least.peak - saving.full + saving.rotated)}."
             )
     return " ".join(sentences)
+
+# %% ../nbs/16_budget.ipynb #7c645969
+def _choose(learn: Learner, budget: int, on_trial: Callable[[int], None]) -> tuple[Choice, dict[str, Callback]]:
+    "With `ChunkOutputLayer`, unless its trials show that the logits are needed."
+    is_open = not any(isinstance(each, ChunkOutputLayer | GradientAccumulation) for each in _users_callbacks(learn))
+    chunks = [_ChunksOnTrial()] * (is_open and _has_vocabulary(learn) and can_be_exchanged(learn.model))
+    choice = (chooser := _chooser(learn, on_trial, chunks)).choose(budget)
+    if chunks and chunks[0].found.steps_aside:
+        choice = (chooser := _chooser(learn, on_trial, chunks := [])).choose(budget)
+    if choice is None:
+        raise ValueError(_refusal(chooser, budget, chunks))
+    return choice, _to_add(chooser, choice.means) | ({"ChunkOutputLayer()": ChunkOutputLayer()} if chunks else {})
 
 # %% ../nbs/16_budget.ipynb #75b3975e
 def _need(learn: Learner) -> Hashable:
@@ -146,10 +181,7 @@ class WithinBudget(WindowCallback):
         budget = self._memory or usable_memory(learn)
         budget = min(budget, (own and own._memory) or budget)
         with planning_bar(learn) as on_trial:
-            chooser = _chooser(learn, on_trial)
-            if (choice := chooser.choose(budget)) is None:
-                raise ValueError(_refusal(chooser, budget))
-        added = _to_add(chooser, choice.means)
+            choice, added = _choose(learn, budget, on_trial)
         if "AccumulateBatchNorm()" in added:
             self._warnings.once("batchnorm", _APPROXIMATES)
         self._replace(learn, list(added.values()))

@@ -16,9 +16,11 @@ from fastai.learner import Learner
 
 from ..batch.nests import tensors_in
 from ..batch.rows import Batch
+from .large_batch import may_be_read_later
 from .ledger import LOADING, STEPPING, Ledger
 from .sizing import WHAT_TO_TRY, AutoSizing, Trial
 from ..plain.budget import Timeline, bytes_in, largest_fitting, show_bytes
+from ..plain.deferred import bytes_kept
 from ..plain.meter import Usage, measure_memory
 from ..window.runner import Runner
 
@@ -122,9 +124,10 @@ class BudgetSizing(AutoSizing):
         with measure_memory(ledger.device, ceiling=ceiling) as usage:
             yield
         self._watched[kind] = batch.nbytes
-        peaks = ledger.between_batches(batch, bytes_in(tensors_in(learn.pred)))
-        if self._is_lifted and (peak := self._held - to_come + usage.peak) > self.budget:
-            peaks = {"what is kept of the whole batch": peak}
+        prediction = bytes_kept(tensors_in(learn.pred), learn.training and may_be_read_later(self.runner))
+        peaks = ledger.between_batches(batch, prediction)
+        if self._is_lifted and (reached := self._held - to_come + usage.peak) > self.budget:
+            peaks = {"what is kept of the whole batch": reached}
         self._is_lifted = False
         for cause, peak in peaks.items():
             self._warn(cause, peak)

@@ -32,10 +32,12 @@ from .parameters import Freezer
 from .recording import Recording
 from .shards import real_samples
 from .source import Source
+from ..model.layers import gradients_in_place
 from ..plain.attributes import overridden, swapped
 from ..plain.devices import device_of
 from ..window.fastai_names import SET_DEVICE, take_step
 from ..window.findings import Forecast, Part
+from ..window.runner import Runner
 
 # %% ../../nbs/fit/17_loop.ipynb #12a9b0b9
 def _to_device(device: torch.device, batch: Any) -> Any:
@@ -56,8 +58,10 @@ class _Progress:
 
     planned: int | None  # updates, if that is known ahead
     updates: int = 0
+    empty: int = 0  # of those, the ones whose loss had no target
     batches: int = 0  # taken from the loader for the open window
     samples: int = 0
+    was_cancelled: bool = False  # whether one of those was
     is_scheduled: bool = False  # whether those that keep time have had this window's `before_batch`
 
 # %% ../../nbs/fit/17_loop.ipynb #96ca1d30
@@ -67,19 +71,16 @@ class Loop:
     def __init__(
         self,
         source: Source,
+        recording: Recording,
         parts: Sequence[Callable[["Loop"], AbstractContextManager[Part | None]]],
+        on_model: Sequence[Callable[[Runner], AbstractContextManager[None]]],
         is_fit: bool,
         uses_window: bool,  # if not, fastai runs the batches itself
     ) -> None:
-        self.source, self.runner, self._parts, self.is_fit, self.uses_window = (
-            source,
-            source.runner,
-            parts,
-            is_fit,
-            uses_window,
-        )
+        self.source, self.runner, self.is_fit, self.uses_window = source, source.runner, is_fit, uses_window
+        self._parts, self._for_model = parts, on_model
         self.learn, self.warnings, self.replicas = source.learn, source.runner.warnings, source.replicas
-        self.recording, self.freezer, self.bookmark = Recording(self.runner), Freezer(self.learn), Bookmark(self.learn)
+        self.recording, self.freezer, self.bookmark = recording, Freezer(self.learn), Bookmark(self.learn)
         self.is_aside = False  # training on another loader, while the epoch and the schedule wait
         self._on_model = ExitStack()
         self._average: Callable[[list[Tensor]], None] | None = None  # the gradients, over the processes
@@ -126,6 +127,10 @@ class Loop:
     def _attached(self) -> ExitStack:
         "Start from knowing nothing about the model."
         self.runner.forget_model()
+        if self.is_fit and self.source.splits:
+            self._on_model.enter_context(gradients_in_place(self.learn.model))
+        for context in self._for_model:
+            self._on_model.enter_context(context(self.runner))
         self._on_model.enter_context(self.source.attached())
         return self._on_model
 
@@ -204,6 +209,8 @@ class Loop:
             self.source.close()
         if self._epoch.updates:
             self.recording.end_epoch()
+        if self._epoch.empty == self._epoch.updates > 0:
+            self._warn_of_no_targets("every target of a whole epoch is ignored. Check the labels and ignore_index")
 
     def run_batch(self) -> None:
         learn, events = self.learn, self.runner.events
@@ -218,6 +225,8 @@ class Loop:
                     "The loader's batches have no targets until a callback sets learn.yb. "
                     "Have the loader yield (inputs, targets), even if the model computes its own loss."
                 )
+            if learn.training:
+                self._warn_of_no_targets("its batches have no targets. Have the loader yield (inputs, targets)")
             batch = self.source.batch(self._told(learn.iter) if len(learn.yb) or not self.source.streams else 0)
             target_weight = self.source.validate(batch)
             if len(learn.yb):
@@ -249,6 +258,7 @@ class Loop:
             if not has_repeats:  # metrics gather equal shapes from every process
                 self.recording.note_batch(target_weight, samples)
         except CancelBatchException as cancellation:
+            epoch.was_cancelled = True
             source.batch_cancelled(cancellation)
             runner.events.fire("after_cancel_batch")
         is_full = source.is_full(epoch.batches, epoch.samples, source.window.tokens if source.window else 0)
@@ -274,6 +284,7 @@ class Loop:
         "Close the window with an optimizer step. False if it had nothing to learn from."
         learn, source, events, stepped = self.learn, self.source, self.runner.events, False
         has_targets = source.window is not None and source.window.complete(is_full, self._average)
+        self._epoch.empty += source.window is not None and not has_targets and not self._epoch.was_cancelled
         pending = list(self.runner.parts)
 
         def conclude() -> None:
@@ -306,9 +317,12 @@ class Loop:
         if epoch.planned is None:  # a window takes its share of the epoch's batches
             position = {"iter": (learn.iter + 1) / epoch.batches - 1, "n_iter": learn.n_iter / epoch.batches}
         if updated is not None:
-            self._epoch = _Progress(epoch.planned, epoch.updates + 1)
+            self._epoch = _Progress(epoch.planned, epoch.updates + 1, epoch.empty)
         within = watching(self.runner, in_mid_window=True) if updated is None else None
         self.recording.after_batch(updated, None if self.is_aside else position, has_batch, within)
+
+    def _warn_of_no_targets(self, cause: str) -> None:
+        self.warnings.once("no targets", f"The fit trains nothing, because {cause}.")
 
     def _warn_of_rough_schedule(self) -> None:
         scheduled = any(isinstance(cb, ParamScheduler) and not isinstance(cb, LRFinder) for cb in self.learn.cbs)

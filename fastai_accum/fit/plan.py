@@ -15,8 +15,10 @@ from fastai.learner import Learner
 from ..batchnorm.window import BatchNormOptions, WindowBatchNorm
 from ..distributed.replicas import Replicas
 from .loop import Loop
+from .recording import Recording
 from .sizing import MakeSizing
 from .source import Source
+from ..loss.terms import Count
 from ..plain.problems import Warnings
 from ..window.events import TIMEKEEPERS, Events
 from ..window.findings import Part
@@ -34,8 +36,10 @@ class Plan:
     rescale: Rescale = "auto"
     per_token: bool = False
     ignore_index: int | None = None
+    shown_weight: Callable[[Runner], Count | None] | None = None  # of a validation batch's loss; None is its samples
     batchnorm: BatchNormOptions | None = None
     parts: tuple[Callable[[Loop], AbstractContextManager[Part | None]], ...] = ()  # contexts around a fit's epochs
+    on_model: tuple[Callable[[Runner], AbstractContextManager[None]], ...] = ()  # in validation too; anew after growth
 
     def __add__(self, other: "Plan") -> "Plan":
         if self.source and other.source:
@@ -43,7 +47,7 @@ class Plan:
                 "Two callbacks set the window's size. Keep one: look in both Learner(cbs=…) and fit(cbs=…)."
             )
         given = {each.name: value for each in fields(other) if (value := getattr(other, each.name)) != each.default}
-        given["parts"] = self.parts + other.parts
+        given |= {"parts": self.parts + other.parts, "on_model": self.on_model + other.on_model}
         return replace(self, **given)
 
     def loop(self, learn: Learner, warnings: Warnings, replicas: Replicas, is_fit: bool, uses_window: bool) -> Loop:
@@ -51,4 +55,5 @@ class Plan:
         events = Events(learn, TIMEKEEPERS + ("TerminateOnNaNCallback",) * (replicas.count > 1))
         objective = Objective(learn, warnings, self.rescale, self.per_token, self.ignore_index)
         runner = Runner(objective, events, WindowBatchNorm(self.batchnorm or BatchNormOptions(), warnings, replicas))
-        return Loop((self.source or Source)(runner, self.chunk, self.sizing), self.parts, is_fit, uses_window)
+        source = (self.source or Source)(runner, self.chunk, self.sizing)
+        return Loop(source, Recording(runner, self.shown_weight), self.parts, self.on_model, is_fit, uses_window)

@@ -16,6 +16,7 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import AvgLoss, Learner, Recorder
 from fastai.metrics import LossMetric
+from fastcore.basics import noop
 from torch import Tensor
 
 from ..loss.terms import Count
@@ -27,7 +28,8 @@ from ..window.runner import Runner
 class Recording:
     "Fires `after_batch` in training, and weighs the losses that are shown."
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, shown_weight: Callable[[Runner], Count | None] | None = None) -> None:
+        self._shown_weight = partial(shown_weight, runner) if shown_weight else noop
         self.learn, self.events, self.objective = runner.learn, runner.events, runner.objective
         self._weight: tuple[Count, int] = 1, 1
         self._batch_loss: Tensor | None = None
@@ -48,7 +50,8 @@ class Recording:
 
     def _accumulate_loss(self, metric: Any, learn: Learner) -> None:
         loss, (target_weight, samples) = learn.loss.mean(), self._weight
-        weight = target_weight if self.objective.per_token else samples * (target_weight != 0)
+        weight = target_weight if self.objective.per_token else self._shown_weight()
+        weight = samples * (target_weight != 0) if weight is None else weight
         weight = torch.as_tensor(weight, device=loss.device).to(torch.promote_types(loss.dtype, torch.float32))
         metric.total += learn.to_detach(loss * weight)
         metric.count += learn.to_detach(weight)

@@ -22,6 +22,7 @@ from ..loss.denominators import DEFAULT_IGNORE_INDEX
 from ..loss.stock import loss_setting
 from ..loss.terms import WindowLoss
 from ..model.outputs import CannotSplit
+from ..plain.deferred import glimpse
 from ..plain.determinism import EqualNoise
 from ..plain.meter import is_out_of_memory
 from ..plain.tolerances import agree
@@ -142,7 +143,8 @@ class Trimming:
     def _compare(self, short: Batch, long: Batch, with_loss: bool) -> tuple[bool, list[tuple[int, int]]]:
         "Whether they give the same, and which dimensions of which tensors of the prediction were cut."
         (pred, loss), (long_pred, long_loss) = (self._look(batch, with_loss) for batch in (short, long))
-        pairs, autocast = list(zip(tensors_in(pred), tensors_in(long_pred), strict=True)), self.runner.autocast
+        pairs = [(glimpse(a), glimpse(b)) for a, b in zip(tensors_in(pred), tensors_in(long_pred), strict=True)]
+        autocast = self.runner.autocast
         dims = [
             (index, dim) for index, (a, b) in enumerate(pairs) for dim in range(a.ndim) if a.shape[dim] != b.shape[dim]
         ]

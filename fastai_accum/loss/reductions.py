@@ -7,6 +7,7 @@ __all__ = ['Reductions']
 
 # %% ../../nbs/loss/04_reductions.ipynb #25b8f221
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fastai_accum.loss.denominators import (
     parameter_names,
 )
 from .terms import Count, Term, as_count, nonzero
+from ..plain.deferred import Deferred, class_loss
 from ..plain.upstream import legacy_reduction
 
 # %% ../../nbs/loss/04_reductions.ipynb #f7002a99
@@ -68,6 +70,8 @@ class Reductions:
         reduction, weight, ignored = arguments["reduction"], arguments["weight"], arguments["ignore_index"]
         self.ignore_index = ignored = DEFAULT_IGNORE_INDEX if ignored is None else ignored
         target = arguments["target"]
+        if isinstance(arguments["input"], Deferred):  # the trace has switched its own handling off
+            function = partial(class_loss, function)
         if self.also_ignored not in (None, ignored):
             target = arguments["target"] = target.long().masked_fill(target == self.also_ignored, ignored)
         self.counted = counted = target != ignored

@@ -21,10 +21,12 @@ from .reductions import Reductions
 from .scalars import OPERATIONS, Operand, combine, floored, is_floored, merged, scaled
 from .terms import NO_GUARD, Term, worth
 from ..plain.problems import names
+from ..plain.products import TrueGradient
 from fastai_accum.plain.upstream import (
     DisableTorchFunction,
     FunctionMode,
     compiler_at_work,
+    function_of,
     graph_number,
     is_in_place,
     next_graph_number,
@@ -117,7 +119,11 @@ class LossTrace(FunctionMode):
             "block",
             "layer",
         )
-        return is_custom and graph_number(node) >= self._model_graph.stop
+        return (
+            is_custom
+            and not issubclass(function_of(node), TrueGradient)
+            and graph_number(node) >= self._model_graph.stop
+        )
 
     def _operand(self, value: Any) -> Operand:
         if not isinstance(value, Tensor):

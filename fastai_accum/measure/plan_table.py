@@ -48,7 +48,7 @@ class BudgetPlan:
 # %% ../../nbs/measure/08_plan_table.ipynb #945609c9
 def _time(choice: Choice) -> str:
     if choice.means == Means():
-        return "no more than without a budget"
+        return "about the same as without a budget"
     if math.isnan(choice.seconds):
         return "about one more forward pass"
     share = choice.seconds / choice.unsplit_seconds if choice.unsplit_seconds else math.nan
@@ -63,6 +63,7 @@ def describe(budget: int, choice: Choice, added: dict[str, Callback]) -> BudgetP
         "budget": show_bytes(budget),
         "micro-batch": f"{means.size} of {choice.samples} samples at a time" if means.size else whole,
         "padding": None if means.pad_idx is None else "cut from each micro-batch",
+        "logits": "in chunks, for the targets that count" if "ChunkOutputLayer()" in added else None,
         "checkpoints": str(len(means.segments)) if means.segments else None,
         "BatchNorm": "taken over the batch, which approximates" if "AccumulateBatchNorm()" in added else None,
         "forecast peak": f"{show_bytes(choice.peak)}, in {choice.cause}",

@@ -30,6 +30,7 @@ from .understudy import first_batch, understudy
 from ..model.blocks import is_a
 from ..plain.attributes import swapped
 from ..plain.budget import bytes_in
+from ..plain.deferred import bytes_kept
 from ..plain.devices import device_of, free_memory
 from ..plain.meter import OverBudget, measure_memory, unless_out_of_memory
 from ..window.fastai_names import DO_VALIDATION, stock
@@ -119,7 +120,7 @@ class Survey:
                 stock(twin, "all_batches")()
             timeline = timeline_of(usage, held + ledger.resident() - ledger.present())
         self.timeline += timeline
-        after = ledger.between_batches(batch, bytes_in(tensors_in(vars(twin).get("pred"))))
+        after = ledger.between_batches(batch, bytes_kept(tensors_in(vars(twin).get("pred")), twin.training))
         raise_peaks(self.peaks, {stage: max(timeline), **after})
         if timeline == [math.inf]:
             raise StageOver

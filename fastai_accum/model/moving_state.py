@@ -21,6 +21,7 @@ from torch.utils.data import Dataset
 from ..batch.nests import tensors_in
 from .blocks import is_a
 from ..plain.attributes import own_attributes
+from ..plain.deferred import Deferred
 from ..plain.snapshot import is_users
 from ..plain.upstream import DisableTorchFunction, FunctionMode, is_in_place, registries
 
@@ -128,4 +129,8 @@ class ParameterGuard(FunctionMode):
 # %% ../../nbs/model/07_moving_state.ipynb #21aa4930
 def _address(tensor: Tensor) -> int:
     with DisableTorchFunction():
-        return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+        return (
+            tensor.untyped_storage().data_ptr()
+            if tensor.layout == torch.strided and not isinstance(tensor, Deferred)
+            else 0
+        )

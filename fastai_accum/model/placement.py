@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..batch.nests import map_tensors, tensors_in
 from .recompute import Recomputed
 from ..plain.attributes import overridden
+from ..plain.deferred import Deferred
 
 # %% ../../nbs/model/02_placement.ipynb #d13fa387
 Segment: TypeAlias = tuple[nn.Module, ...]
@@ -41,7 +42,10 @@ class Profile:
         resident = {id(tensor.untyped_storage()) for tensor in [*model.parameters(), *model.buffers()]}
 
         def storages(nest: Any) -> Storages:
-            found = [tensor.untyped_storage() for tensor in tensors_in(nest) if tensor.layout == torch.strided]
+            dense = [
+                each for each in tensors_in(nest) if each.layout == torch.strided and not isinstance(each, Deferred)
+            ]
+            found = [tensor.untyped_storage() for tensor in dense]
             return {names.setdefault(each, next(numbers)): each.nbytes() for each in found if id(each) not in resident}
 
         def enter(_: nn.Module, args: Any, kwargs: Any) -> None:

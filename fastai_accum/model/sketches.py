@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..batch.nests import tensors_in
 from ..loss.terms import total
+from ..plain.deferred import glimpse
 from ..plain.upstream import DisableTorchFunction
 
 # %% ../../nbs/model/08_sketches.ipynb #f3dcefe0
@@ -38,7 +39,7 @@ def sketches_of(nest: Any, by_row: bool = False) -> list[Sketch]:
         return cast(Tensor, torch.linalg.vector_norm(tensor, dim=tuple(dims) or None, dtype=wide)).square()
 
     with DisableTorchFunction(), torch.no_grad():
-        floats = [each for each in tensors_in(nest) if each.is_floating_point() and _is_dense(each)]
+        floats = [each for each in map(glimpse, tensors_in(nest)) if each.is_floating_point() and _is_dense(each)]
         return [
             Sketch(
                 tensor.shape,

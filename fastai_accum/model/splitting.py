@@ -26,7 +26,7 @@ from .split_call import SplitCall
 from .splitter import Splitter
 from .state import HiddenState, recurrent_cores
 from ..plain.attributes import overridden, swapped
-from ..plain.upstream import CALL_OVERRIDE, own_call
+from ..plain.upstream import CALL_OVERRIDE, is_transforming, own_call
 
 # %% ../../nbs/model/16_splitting.ipynb #43f7f734
 def run_split(
@@ -89,7 +89,7 @@ class _Splitting:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         splitter, size = self.splitter, self.splitter.size
-        if splitter.is_paused or size is None:
+        if splitter.is_paused or size is None or is_transforming():
             return self.call(*args, **kwargs)
         return self._split(size, (*args, kwargs))
 

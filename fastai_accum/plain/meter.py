@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .allocations import coming_results, operands, scratch_bytes
 from .budget import show_bytes
+from .deferred import Deferred
 from .upstream import DisableTorchFunction, TorchDispatchMode
 
 # %% ../../nbs/plain/05_meter.ipynb #c86e7fda
@@ -48,7 +49,11 @@ class OverBudget(torch.OutOfMemoryError):
 
 # %% ../../nbs/plain/05_meter.ipynb #9e06b17f
 def _storages(tensors: list[Tensor], device: torch.device) -> dict[int, torch.UntypedStorage]:
-    storages = [Tensor.untyped_storage(tensor) for tensor in tensors if tensor.device.type == device.type]
+    storages = [
+        Tensor.untyped_storage(tensor)
+        for tensor in tensors
+        if tensor.device.type == device.type and not isinstance(tensor, Deferred)
+    ]
     return {id(storage): storage for storage in storages}
 
 # %% ../../nbs/plain/05_meter.ipynb #12ff7b21
@@ -76,6 +81,8 @@ class _StorageCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         usage, kwargs = self.usage, kwargs or {}
+        if Deferred in types:  # it takes no memory, and what it computes comes here again
+            return NotImplemented
         if getattr(func, "is_view", False):
             return func(*args, **kwargs)
         with DisableTorchFunction():

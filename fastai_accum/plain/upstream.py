@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
-           'backward_fills_grad', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'unfolds_patches',
-           'only_makes_tensors', 'compiler_at_work', 'version', 'is_in_place', 'own_call', 'count_forward_hooks',
-           'forward_hooks', 'has_output_hook', 'registries', 'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
+           'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
+           'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
+           'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'own_call',
+           'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
+           'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from types import CodeType
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from .problems import names
 
@@ -33,6 +37,8 @@ legacy_reduction = nn._reduction.legacy_get_string
 next_graph_number = torch._C._autograd._get_sequence_nr
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside any
 backward_fills_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # False within `autograd.grad`
+make_wrapper, without_python_dispatch = Tensor._make_wrapper_subclass, torch._C._DisableTorchDispatch
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 # A module calls this attribute, if it has one, in place of its hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 # What every module holds that is not its state.
@@ -42,6 +48,11 @@ MODULE_MACHINERY = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 def graph_number(node: Any) -> int:
     "When a tensor's `grad_fn` joined the graph, as `next_graph_number` counts."
     return int(node._sequence_nr())
+
+# %% ../../nbs/plain/01_upstream.ipynb #4c318d0a
+def function_of(node: Any) -> type:
+    "The custom Function whose node this is."
+    return cast(type, node._forward_cls)
 
 # %% ../../nbs/plain/01_upstream.ipynb #7f34c0e0
 def unfolds_patches(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
@@ -53,6 +64,21 @@ def unfolds_patches(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
 def only_makes_tensors(operation: Any) -> bool:
     "Whether a dispatched operation is one of torch's own that returns new tensors, and does nothing else."
     return getattr(operation, "namespace", None) == "aten" and not (operation.is_view or operation._schema.is_mutable)
+
+# %% ../../nbs/plain/01_upstream.ipynb #9dae8a68
+def is_transforming() -> bool:
+    "Whether `torch.func` or forward-mode differentiation is at work, which a plain custom Function cannot serve."
+    return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+# %% ../../nbs/plain/01_upstream.ipynb #2ead2295
+def is_checkpointed_below(code: CodeType) -> bool:
+    "Whether a checkpoint stands between the caller and the latest frame that runs `code`."
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        if frame.f_globals.get("__name__") == checkpoint.__module__:
+            return True
+        frame = frame.f_back
+    return False
 
 # %% ../../nbs/plain/01_upstream.ipynb #48c62497
 def compiler_at_work() -> bool:
@@ -92,6 +118,10 @@ def forward_hooks(model: nn.Module) -> list[Any]:
 # %% ../../nbs/plain/01_upstream.ipynb #664c4899
 def has_output_hook(module: nn.Module) -> bool:
     return any(layer._forward_hooks for layer in module.modules())
+
+# %% ../../nbs/plain/01_upstream.ipynb #3ac118d0
+def has_backward_hook(module: nn.Module) -> bool:
+    return bool(module._backward_hooks)
 
 # %% ../../nbs/plain/01_upstream.ipynb #ed8e75f5
 def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
