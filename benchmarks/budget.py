@@ -49,7 +49,7 @@ from fastai.vision.all import (
     vision_learner,
 )
 from fastai.vision.gan import GANLearner, basic_critic, basic_generator
-from models import DistilGPT2, collate_pair, own_loss, paragraphs
+from models import CausalLM, collate_pair, own_loss, paragraphs
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -101,7 +101,7 @@ def gan() -> Any:
 
 
 def distilgpt2() -> Any:
-    return Learner(loaders(paragraphs(64), 16, create_batch=collate_pair), DistilGPT2().train(), own_loss)
+    return Learner(loaders(paragraphs(64), 16, create_batch=collate_pair), CausalLM().train(), own_loss)
 
 
 LEARNERS = {

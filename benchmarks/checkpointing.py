@@ -13,7 +13,7 @@ import torch
 import torchvision
 from common import DEVICE, megabytes, now, quiet_learner, ratio, table
 from fastai.vision.all import Adam, Callback, DynamicUnet, create_body
-from models import DistilGPT2, collate_text, noise_images, own_loss
+from models import CausalLM, collate_pair, noise_images, own_loss
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -70,12 +70,12 @@ def deep_network() -> str:
 
 def largest_batches() -> str:
     images, labels = noise_images(2, (3, 64, 64))
-    text = collate_text(list(torch.randint(50000, (2, 64))))
+    text = collate_pair(list(torch.randint(50000, (2, 64))))[0]
     unet = DynamicUnet(create_body(torchvision.models.resnet18(), pretrained=False), 10, (64, 64))
     cases = {
         "ResNet-50": (torchvision.models.resnet50(), (images, labels), nn.CrossEntropyLoss(), "500MB"),
         "U-Net": (unet, (images, torch.randint(10, (2, 64, 64))), nn.CrossEntropyLoss(), "650MB"),
-        "distilgpt2": (DistilGPT2(), (text, text["labels"]), own_loss, "1.9GB"),
+        "distilgpt2": (CausalLM(), (text, text["labels"]), own_loss, "1.9GB"),
     }
     rows = []
     for name, (model, batch, loss, budget) in cases.items():

@@ -61,41 +61,34 @@ def in_colour(images: Tensor, side: int) -> Tensor:
     return nn.functional.interpolate(images, side, mode="bilinear").expand(-1, 3, -1, -1)
 
 
-END_OF_TEXT = 50256
+DISTILGPT2, PADDING = "distilbert/distilgpt2", 0
 
 
 @cache
-def paragraphs(longest: int = 128) -> list[Tensor]:
-    "The paragraphs of Python's documentation as GPT-2 tokens, shuffled."
-    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+def paragraphs(longest: int = 128, model: str = DISTILGPT2) -> list[Tensor]:
+    "The paragraphs of Python's documentation as the model's tokens, shuffled."
+    tokenizer = AutoTokenizer.from_pretrained(model)
     texts = sorted({" ".join(text.split()) for topic in topics.values() for text in topic.split("\n\n")})
     random.Random(0).shuffle(texts)
     return [torch.tensor(ids[:longest]) for ids in tokenizer(texts).input_ids if len(ids) > 1]
 
 
-def collate_text(items: list[Tensor]) -> dict[str, Tensor]:
-    labels = pad_sequence(items, batch_first=True, padding_value=-100)
-    return {
-        "input_ids": labels.where(labels >= 0, END_OF_TEXT),
-        "attention_mask": (labels >= 0).long(),
-        "labels": labels,
-    }
-
-
 def collate_pair(items: list[Any]) -> tuple[dict[str, Tensor], Tensor]:
-    "Items may also be dictionaries, from which the Trainer reads lengths."
-    batch = collate_text([item["input_ids"] if isinstance(item, dict) else item for item in items])
-    return batch, batch["labels"]
+    "Items are token ids, or dictionaries with those and perhaps `labels`."
+    items = [item if isinstance(item, dict) else {"input_ids": item} for item in items]
+    ids = pad_sequence([item["input_ids"] for item in items], batch_first=True, padding_value=-1)
+    labels = pad_sequence([item.get("labels", item["input_ids"]) for item in items], True, -100)
+    return {"input_ids": ids.where(ids >= 0, PADDING), "attention_mask": (ids >= 0).long(), "labels": labels}, labels
 
 
 def text_loader(items: list[Tensor], bs: int) -> Any:
     return DataLoader(items, bs=bs, create_batch=collate_pair, device=default_device())
 
 
-class DistilGPT2(nn.Module):
-    def __init__(self) -> None:
+class CausalLM(nn.Module):
+    def __init__(self, name: str = DISTILGPT2) -> None:
         super().__init__()
-        self.gpt = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        self.gpt = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     def forward(self, batch: dict[str, Tensor]) -> Any:
         return self.gpt(**batch, use_cache=False)

@@ -16,12 +16,12 @@ from functools import partial
 from typing import Any
 
 from common import table
-from models import END_OF_TEXT, DistilGPT2, collate_pair, own_loss, paragraphs
+from models import PADDING, CausalLM, collate_pair, own_loss, paragraphs
 from peers import FRAMEWORKS, PEERS, Job, quartiles, splitting, taking_turns, with_trainer
 
 TOOLS = PEERS | {
-    "`MicroBatch(4, pad_idx=…)`": partial(splitting, size=4, pad_idx=END_OF_TEXT),
-    "`MicroBatch(n_tokens=512, pad_idx=…)`": partial(splitting, n_tokens=512, pad_idx=END_OF_TEXT),
+    "`MicroBatch(4, pad_idx=…)`": partial(splitting, size=4, pad_idx=PADDING),
+    "`MicroBatch(n_tokens=512, pad_idx=…)`": partial(splitting, n_tokens=512, pad_idx=PADDING),
 }
 GROUPED = {
     f"Trainer, `{name}`": partial(with_trainer, sampling=name) for name in ("group_by_length", "batch_rebalance")
@@ -29,7 +29,7 @@ GROUPED = {
 
 
 def run() -> list[str]:
-    model, tools = DistilGPT2(), TOOLS | GROUPED
+    model, tools = CausalLM(), TOOLS | GROUPED
     items, lengths = [{"input_ids": ids} for ids in paragraphs()[:224]], {name: [] for name in tools}
 
     def collate(name: str, chosen: list[Any]) -> Any:

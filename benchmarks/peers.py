@@ -9,17 +9,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import datasets
 import greenlet
 import lightning
 import torch
 import transformers
+import trl
 from common import DEVICE, now, quiet_learner
-from fastai.basics import Callback, DataLoader, OptimWrapper, Recorder, to_device
+from fastai.basics import Callback, DataLoader, OptimWrapper, Recorder, noop, to_device
+from fastai.callback.progress import ProgressCallback
 from fastai.callback.training import GradientAccumulation
 from torch import nn
 from torch.utils.data import default_collate
 
-from fastai_accum import AccumulateGradients, MicroBatch
+from fastai_accum import AccumulateGradients, MicroBatch, hf_learner
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 ADAMW = partial(torch.optim.AdamW, lr=1e-4, fused=True)
@@ -35,6 +38,7 @@ class Job:
     collate: Callable[[list[Any]], Any] = default_collate  # to (inputs, targets)
     optimizer: Callable[..., Any] = ADAMW
     fastai_loader: bool = False
+    epochs: int = 1
     token_loss: Any = None  # for the Trainer, which counts tokens for a `compute_loss_func`
 
     @property
@@ -47,13 +51,14 @@ class Job:
 
 def bare_loop(job: Job, model: nn.Module, tick: Tick) -> None:
     optimizer, loader = job.optimizer(model.to(DEVICE).train().parameters()), job.loader()
-    for index, batch in enumerate(loader, start=1):
-        x, y = to_device(batch, DEVICE)
-        (job.loss(model(x), y) / job.steps).backward()
-        if index % job.steps == 0 or index == len(loader):
-            optimizer.step()
-            optimizer.zero_grad()
-            tick()
+    for _ in range(job.epochs):
+        for index, batch in enumerate(loader, start=1):
+            x, y = to_device(batch, DEVICE)
+            (job.loss(model(x), y) / job.steps).backward()
+            if index % job.steps == 0 or index == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+                tick()
 
 
 def with_fastai(job: Job, model: nn.Module, tick: Tick, bs: int, cbs: list[Any]) -> None:
@@ -63,7 +68,7 @@ def with_fastai(job: Job, model: nn.Module, tick: Tick, bs: int, cbs: list[Any])
     learn = quiet_learner(model, dl, job.loss, cbs, opt_func=OptimWrapper(opt=optimizer), lr=lr)
     if next(model.parameters()).dtype == torch.float64:
         learn.remove_cb(Recorder)  # it cannot smooth a float64 loss
-    learn.fit(1)
+    learn.fit(job.epochs)
 
 
 def stock_fastai(job: Job, model: nn.Module, tick: Tick) -> None:
@@ -93,7 +98,7 @@ def with_lightning(job: Job, model: nn.Module, tick: Tick) -> None:
             return optimizer
 
     # barebones is Lightning's own setting for measuring it against other loops.
-    trainer = lightning.Trainer(max_epochs=1, accumulate_grad_batches=job.steps, devices=1, barebones=True)
+    trainer = lightning.Trainer(max_epochs=job.epochs, accumulate_grad_batches=job.steps, devices=1, barebones=True)
     trainer.fit(Task().train(), job.loader())
 
 
@@ -107,34 +112,69 @@ class _ForTrainer(nn.Module):
         return {"logits": logits} if labels is None else {"loss": self.job.loss(logits, labels)}
 
 
+def _arguments(job: Job, sampling: str) -> dict[str, Any]:
+    return {
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.steps,
+        "num_train_epochs": job.epochs,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "train_sampling_strategy": sampling,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+        "remove_unused_columns": False,
+    }
+
+
+def _train(job: Job, model: nn.Module, tick: Tick, make_trainer: Callable[[str, Any], Any]) -> None:
+    optimizer = job.optimizer([each for each in model.to(DEVICE).parameters() if each.requires_grad])
+    optimizer.register_step_post_hook(lambda *_: tick())
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = make_trainer(folder, (optimizer, None))
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+
+
 def with_trainer(job: Job, model: nn.Module, tick: Tick, sampling: str = "sequential") -> None:
     def collate(items: list[Any]) -> Any:
         x, y = job.collate(items)
         return x if is_theirs else {"x": x, "labels": y}
 
+    def make_trainer(folder: str, optimizers: Any) -> Any:
+        arguments = transformers.TrainingArguments(folder, **_arguments(job, sampling))
+        return transformers.Trainer(
+            model, arguments, collate, job.items, optimizers=optimizers, compute_loss_func=job.token_loss
+        )
+
     is_theirs = hasattr(model, "gpt")
     model = model.gpt if is_theirs else _ForTrainer(model, job)
-    optimizer = job.optimizer(model.to(DEVICE).parameters())
-    optimizer.register_step_post_hook(lambda *_: tick())
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = transformers.TrainingArguments(
-            folder,
-            per_device_train_batch_size=job.micro_batch,
-            gradient_accumulation_steps=job.steps,
-            num_train_epochs=1,
-            lr_scheduler_type="constant",
-            max_grad_norm=0,
-            train_sampling_strategy=sampling,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            remove_unused_columns=False,
+    _train(job, model, tick, make_trainer)
+
+
+def with_sft_trainer(job: Job, model: Any, tick: Tick, sampling: str = "sequential", **options: Any) -> None:
+    "Its chunked loss is always on. Its default checkpoints and bfloat16 are off, as they are for the others."
+
+    def make_trainer(folder: str, optimizers: Any) -> Any:
+        plain = {"gradient_checkpointing": False, "bf16": False, "max_length": None}
+        arguments = trl.SFTConfig(
+            folder, dataset_kwargs={"skip_prepare_dataset": True}, **plain, **_arguments(job, sampling), **options
         )
-        trainer = transformers.Trainer(
-            model, arguments, collate, job.items, optimizers=(optimizer, None), compute_loss_func=job.token_loss
-        )
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
+        items = datasets.Dataset.from_list([{name: each.tolist() for name, each in item.items()} for item in job.items])
+        return trl.SFTTrainer(model.gpt, arguments, train_dataset=items, optimizers=optimizers)
+
+    _train(job, model, tick, make_trainer)
+
+
+def with_hf_learner(job: Job, model: Any, tick: Tick, prepare: Callable[[Any], Any]) -> None:
+    "`prepare` adds callbacks or a budget to a learner on whole windows."
+    dl = torch.utils.data.DataLoader(job.items, job.window, collate_fn=lambda items: job.collate(items)[0])
+    learn = hf_learner(model.gpt, dl, opt_func=partial(OptimWrapper, opt=job.optimizer), lr=1e-4)
+    learn.logger = noop
+    prepare(learn.remove_cb(ProgressCallback))
+    learn.create_opt()
+    learn.opt.opt.register_step_post_hook(lambda *_: tick())
+    learn.fit(job.epochs)
 
 
 FRAMEWORKS = {"stock fastai": stock_fastai, "Lightning": with_lightning, "Trainer": with_trainer}

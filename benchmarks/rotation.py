@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from common import DEVICE, interleaved, megabytes, quiet_learner, ratio, table
 from fastai.basics import Adam, Callback
-from models import DistilGPT2, own_loss, paragraphs, text_loader
+from models import CausalLM, own_loss, paragraphs, text_loader
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from fastai_accum import RotateLayers, TokenNormalize
@@ -50,7 +50,7 @@ def own_share() -> float:
 
 def fine_tune(way: str) -> list[str]:
     torch.manual_seed(0)
-    model, items = DistilGPT2(), paragraphs(48)
+    model, items = CausalLM(), paragraphs(48)
     body = model.gpt.transformer
     frozen = [
         body.wte,

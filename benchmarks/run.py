@@ -18,6 +18,7 @@ BENCHMARKS = [
     "exactness",
     "speed",
     "padded_text",
+    "language_models",
     "scaling",
     "accumulation",
     "micro_batch",
@@ -50,7 +51,7 @@ def hardware(with_peers: bool) -> str:
         if DEVICE.type == "cuda"
         else f"an {platform.machine()} CPU, {plural(torch.get_num_threads(), 'thread')}"
     )
-    packages = ["torch", "fastai", *["lightning", "transformers"] * with_peers]
+    packages = ["torch", "fastai", *["lightning", "transformers", "trl"] * with_peers]
     return ", ".join([device, *(f"{package} {version(package)}" for package in packages)])
 
 
@@ -62,7 +63,7 @@ def section(name: str) -> str:
         f"## {title}",
         method.strip(),
         *module.run(),
-        f"Measured by `benchmarks/{name}.py` on {hardware(hasattr(module, 'PEERS'))}.",
+        f"Measured by `benchmarks/{name}.py` on {hardware(hasattr(module, 'Job'))}.",
     ]
     return "\n\n".join(parts) + "\n"
 

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from common import megabytes, peak_bytes, table
-from models import DistilGPT2, collate_pair, mlp, noise_images, own_loss
+from models import CausalLM, collate_pair, mlp, noise_images, own_loss
 from peers import OURS, PEERS, Job, gathering, quartiles, taking_turns
 from torch import nn
 
@@ -61,5 +61,5 @@ def run() -> list[str]:
     return [
         compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools | FASTAI_LOADER, updates=10),
         compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(41 * 32, (3, 64, 64), 32), tools),
-        compare("distilgpt2", DistilGPT2(), Job(text, own_loss, 4, 16, collate_pair), tools),
+        compare("distilgpt2", CausalLM(), Job(text, own_loss, 4, 16, collate_pair), tools),
     ]

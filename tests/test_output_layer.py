@@ -39,6 +39,7 @@ from torch.nn.utils import parametrizations
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, TokenNormalize
 from fastai_accum.fit import deferring
+from fastai_accum.model import layers
 from fastai_accum.plain import deferred, logits
 
 WORDS = 23
@@ -52,7 +53,8 @@ ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 @pytest.fixture(autouse=True)
-def _several_chunks(monkeypatch):
+def _as_in_a_large_model(monkeypatch):
+    monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
     monkeypatch.setattr(logits, "FEWEST_ROWS", 4)
 
 

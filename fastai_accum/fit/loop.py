@@ -127,10 +127,10 @@ class Loop:
     def _attached(self) -> ExitStack:
         "Start from knowing nothing about the model."
         self.runner.forget_model()
-        if self.is_fit and self.source.splits:
-            self._on_model.enter_context(gradients_in_place(self.learn.model))
         for context in self._for_model:
             self._on_model.enter_context(context(self.runner))
+        if self.is_fit and self.source.splits:  # after those, so that they have the first say in a layer
+            self._on_model.enter_context(gradients_in_place(self.learn.model))
         self._on_model.enter_context(self.source.attached())
         return self._on_model
 
