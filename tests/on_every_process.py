@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from unittest.mock import patch
 
+import keyword_models
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from loss_cases import CASES, COUPLED, PROBLEMS, WEIGHT, info_nce
 from pair_cases import OURS, Case
 from support import (
     EXACT,
+    EXACT_FLOAT32,
     ClassesFirst,
     CpuMixedPrecision,
     RaiseAt,
@@ -45,6 +47,7 @@ from fastai_accum import (
     AccumulateGradients,
     AccumulationWarning,
     CheckpointActivations,
+    ChunkOutputLayer,
     GradientNoiseScale,
     GrowNetwork,
     IdentityBlock,
@@ -53,6 +56,7 @@ from fastai_accum import (
     TokenNormalize,
     TruncateBPTT,
 )
+from fastai_accum.model import layers
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
@@ -582,3 +586,34 @@ def test_spectral_norm_moves_once_and_samples_that_meet_are_said(sizes, per_wind
     ours, _ = pair(nn.Sequential(model, nn.Softmax(0)), data, F.cross_entropy, sizes, per_window, [filling()])
     with pytest.warns(AccumulationWarning, match="meet inside 1 .*train on one process"):
         ours.fit(1)
+
+
+@fillings
+@pytest.mark.parametrize("name", ["causal", "LoRA", "classification"])
+def test_hf_learner_with_chunks_and_gradients_in_place(name, sizes, per_window, filling, monkeypatch):
+    monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
+    model, items = keyword_models.task(name, 36)
+    steps = dealt([items], sizes)
+    windows = [steps[start : start + per_window] for start in range(0, len(steps), per_window)]
+
+    def batch(parts):
+        return keyword_models.collate([items[row] for row in torch.cat(parts)])
+
+    cbs = [filling(), *[ChunkOutputLayer()] * (name != "classification")]
+    ours = keyword_models.ours(model, [batch([step[RANK]]) for step in steps], cbs)
+    ours.model = DistributedDataParallel(ours.model)
+    reference = keyword_models.reference(model, [batch([part for step in each for part in step]) for each in windows])
+    train(ours, reference)
+    assert error(ours, reference, model) < EXACT_FLOAT32
+
+
+def test_hf_learner_shards_a_torch_loader_under_distrib_ctx():
+    model, items = keyword_models.task("causal", 12 * WORLD)
+    ours = keyword_models.ours(model, keyword_models.torch_loader(items, 4), [MicroBatch(2), ChunkOutputLayer()])
+    rows = [torch.cat(step) for step in sharded_steps(len(items), 4, False)]
+    reference = keyword_models.reference(model, [keyword_models.collate([items[row] for row in each]) for each in rows])
+    with ours.distrib_ctx(cpu=True):
+        train(ours, reference)
+    assert error(ours, reference, model) < EXACT_FLOAT32
+    expected = ours.model(**keyword_models.collate(items)).loss.item()
+    assert ours.recorder.values[-1][1] == pytest.approx(expected, rel=1e-5)

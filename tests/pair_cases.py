@@ -5,11 +5,13 @@ import copy
 import torch
 from support import Retrace, Trained, randn
 from tagger import Tagger, deepen
+from torch import nn
 
 from fastai_accum import (
     AccumulateBatchNorm,
     AccumulateGradients,
     CheckpointActivations,
+    ChunkOutputLayer,
     ExplainRetainGraph,
     GradientNoiseScale,
     GrowNetwork,
@@ -30,7 +32,19 @@ OURS = {
     "RotateLayers": lambda window: RotateLayers(0.7, layers="*blocks.?", seed=0),
     "GradientNoiseScale": lambda window: GradientNoiseScale(),
     "ExplainRetainGraph": lambda window: ExplainRetainGraph(),
+    "ChunkOutputLayer": lambda window: ChunkOutputLayer(),
 }
+
+
+class WithLogits(nn.Module):
+    "Adds to its input what cross-entropy would take from an output layer, so that this can be chunked."
+
+    def __init__(self, width):
+        super().__init__()
+        self.layer = nn.Linear(width, 5).double()
+
+    def forward(self, x):
+        return x + self.layer(x).logsumexp(-1, keepdim=True) / 4
 
 
 class Regressor(Tagger):
@@ -38,11 +52,15 @@ class Regressor(Tagger):
 
     is_recurrent = False
 
+    def __init__(self, norms, has_logits):
+        super().__init__(norms, blocks=2)
+        self.head = WithLogits(3) if has_logits else nn.Identity()
+
     def reset(self):
         pass
 
     def forward(self, x):
-        output = super().forward(x.flatten(2)[..., :5]).mT
+        output = self.head(super().forward(x.flatten(2)[..., :5]).mT)
         return (output, [output * 2], [output + 1]) if self.is_recurrent else output
 
 
@@ -55,7 +73,8 @@ class Case:
         self.names = [*names, *["AccumulateGradients"] * bool(needs_window and not has_window)]
         self.batches_per_window = 2 if "AccumulateGradients" in self.names else 1
         self.norms = int("AccumulateBatchNorm" in names)
-        self.model, self.trained = Regressor(self.norms, blocks=2).to(dtype), Trained()
+        self.has_logits = "ChunkOutputLayer" in names
+        self.model, self.trained = Regressor(self.norms, self.has_logits).to(dtype), Trained()
         self.data = randn(24, 4, 2, 3).to(dtype), randn(24, 4, 3).to(dtype)
         self._changes_what_trains = bool({"GrowNetwork", "RotateLayers"} & set(names))
 

@@ -19,7 +19,7 @@ from fastai.distributed import ParallelTrainer
 from fastai.learner import SkipToEpoch
 from fastai.test_utils import VerboseCallback
 from fastai.vision import gan
-from pair_cases import OURS, Case
+from pair_cases import OURS, Case, WithLogits
 from support import EXACT, OPTIMIZERS, CpuMixedPrecision, Watch, error, learner, loader, randn
 from tagger import block
 from torch import nn
@@ -217,12 +217,13 @@ def test_with_fastai(name, ours_name):
 class Network(nn.Module):
     "From (samples, length, 4) to the same shape."
 
-    def __init__(self, norm):
+    def __init__(self, case):
         super().__init__()
-        self.blocks = nn.Sequential(block(norm), block()).double()
+        self.blocks = nn.Sequential(block(case.norms), block()).double()
+        self.head = WithLogits(4) if case.has_logits else nn.Identity()
 
     def forward(self, x):
-        return self.blocks(x.mT).mT
+        return self.head(self.blocks(x.mT).mT)
 
 
 GANS = {
@@ -237,7 +238,7 @@ GANS = {
 @pytest.mark.parametrize("name", GANS)
 def test_with_a_gan(name, ours_name):
     case, data = Case([ours_name]), (randn(56, 4, 4), randn(56, 4, 4))
-    start = gan.GANModule(Network(case.norms), Network(case.norms))
+    start = gan.GANModule(Network(case), Network(case))
 
     def make(bs, cbs):
         plain, options = learner(start, data, bs, F.mse_loss), GANS[name]()

@@ -63,6 +63,31 @@ def test_the_small_ones():
     assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
 
 
+def test_telling_what_a_call_is_under():
+    def note(x):
+        seen.append((upstream.is_transforming(), upstream.is_checkpointed_below(outside.__code__)))
+        return x.exp()
+
+    def outside(x):
+        note(x), torch.func.grad(note)(x), torch.utils.checkpoint.checkpoint(note, x, use_reentrant=False)
+        with torch.autograd.forward_ad.dual_level():
+            note(x)
+
+    seen = []
+    outside(torch.ones(()))
+    assert seen == [(False, False), (True, False), (False, True), (True, False)]
+
+
+def test_a_nodes_function_and_a_modules_backward_hook():
+    class Same(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x + 0)
+
+    assert upstream.function_of(Same.apply(torch.ones(1, requires_grad=True)).grad_fn) is Same
+    assert not upstream.has_backward_hook(layer := nn.Identity())
+    layer.register_full_backward_hook(print)
+    assert upstream.has_backward_hook(layer)
+
+
 def test_what_an_operation_allocates():
     aten, x, weight = torch.ops.aten, torch.ones(8, 16, 32, 32), torch.ones(16, 16, 3, 3)
     operations = aten.mm.default, aten.view.default, aten.add_.Tensor
