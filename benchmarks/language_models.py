@@ -4,7 +4,8 @@ Timed as in "Speed and memory beside the peers", with fused AdamW. Each epoch is
 the same updates. TRL's `SFTTrainer` has its chunked loss on, and its default checkpoints and bfloat16 off. Peaks are
 the profiler's, over a whole fit of two updates, without the weights.
 
-- distilgpt2: a window of 8 × 64 tokens; 7 turns. `MicroBatch` and `AccumulateGradients` add gradients in place.
+- distilgpt2: a window of 8 × 64 tokens; 5 turns. `MicroBatch` and `AccumulateGradients` add gradients in place. The
+  first window, with set-up and examinations, is at micro-batch 2 and against the bare loop's later ones.
 - SmolLM2-135M: a window of 16 pairs of paragraphs of Python's documentation, each cut at 64 tokens; the first is the
   prompt, and has no labels; 5 turns. The peers take 4 samples at a time, with their ways to save padding that keep
   the update. `to_budget` is given the lowest of their peaks. LoRA has rank 16, on every linear layer.
@@ -62,12 +63,12 @@ def small_micro_batches() -> str:
         )
         tools = {"bare loop": bare_loop, "Trainer": with_trainer, "SFTTrainer": with_sft_trainer}
         tools |= {"`AccumulateGradients`": gathering, "`MicroBatch`": split, "and `ChunkOutputLayer`": chunked}
-        seconds = timed(model, Job(items, own_loss, size, 8, collate_pair, epochs=7), tools)
-        bare = seconds.pop("bare loop")
-        title = f"micro-batch {size}" + f", {masked:.0%} masked" * bool(masked)
-        columns[title] = [quartiles(bare, times) for times in seconds.values()]
+        seconds = timed(model, Job(items, own_loss, size, 8, collate_pair, epochs=5), tools)
+        bare, title = seconds["bare loop"], f"micro-batch {size}" + f", {masked:.0%} masked" * bool(masked)
+        columns[title] = [quartiles(bare, times) * (times is not bare) for times in seconds.values()]
         if size == 2:
-            columns["its first window's time"] = [f"{times[0] / bare[0]:.2f}×" for times in seconds.values()]
+            first = [f"{times[0] / statistics.median(bare[1:]):.2f}×" for times in seconds.values()]
+    columns["time of the first window"] = first
     return table(["distilgpt2: speed over the bare loop's", *columns], zip(seconds, *columns.values(), strict=True))
 
 

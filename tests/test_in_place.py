@@ -21,6 +21,7 @@ from support import (
     profiled_peak,
     randn,
     trained_pair,
+    weights,
 )
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -30,6 +31,7 @@ from transformers.pytorch_utils import Conv1D
 from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers
 from fastai_accum.model import layers
 from fastai_accum.plain import products
+from fastai_accum.plain.determinism import IN_TRIAL
 
 WAYS = {
     "gathered": lambda: ([AccumulateGradients(16)], 4),
@@ -50,6 +52,7 @@ def added(monkeypatch):
         return total
 
     monkeypatch.setattr(products, "_destination", note)
+    monkeypatch.setattr(products, "_BLOCK", 9)
     monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
     return found
 
@@ -115,6 +118,25 @@ def test_autocast_is_as_near_the_truth_as_it_is_without_us(dtype, added):
     ours, reference = trained_pair(model, data, F.cross_entropy, shared=half)
     (truth := learner(model, data, 16, F.cross_entropy)).fit(2)
     assert 0 < error(ours, truth, model) < 2 * error(reference, truth, model) and added == matrices(ours)
+
+
+@pytest.mark.parametrize("way", list(WAYS.values())[:2], ids=list(WAYS)[:2])
+def test_a_weight_is_cast_once_per_window_unless_a_callback_might_change_it(way, monkeypatch):
+    def casts_and_weights(*extra):
+        (cbs, bs), found = way(), []
+        learn = learner(model, data, bs, F.cross_entropy, [*cbs, CpuMixedPrecision(torch.bfloat16), *extra])
+
+        def note(x, weight, bias, cast, call):
+            found.extend([cast] * (weight is learn.model.head.weight and not IN_TRIAL.get()))
+            return products.product(x, weight, bias, cast, call)
+
+        monkeypatch.setattr(layers, "product", note)
+        learn.fit(1)
+        return len(set(found)), weights(learn.model)
+
+    model, data = Tied().float(), tokens()
+    (kept, ours), (anew, expected) = casts_and_weights(), casts_and_weights(Callback(after_pred=lambda _: None))
+    assert kept == 3 and anew >= 10 and torch.equal(ours, expected)
 
 
 class Subclassed(nn.Parameter):

@@ -83,7 +83,8 @@ def test_a_nodes_function_and_a_modules_backward_hook():
         forward = staticmethod(lambda _, x: x + 0)
 
     assert upstream.function_of(Same.apply(torch.ones(1, requires_grad=True)).grad_fn) is Same
-    assert not upstream.has_backward_hook(layer := nn.Identity())
+    layer = nn.Identity()
+    assert not upstream.has_backward_hook(layer)
     layer.register_full_backward_hook(print)
     assert upstream.has_backward_hook(layer)
 

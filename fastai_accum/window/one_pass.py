@@ -6,7 +6,8 @@
 __all__ = ['Feed', 'OnePass']
 
 # %% ../../nbs/window/11_one_pass.ipynb #86c91faa
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +19,9 @@ from ..loss.proof import Proof
 from ..loss.reductions import Reductions
 from ..loss.terms import Count, GradientWeights, Key, Term, add_totals
 from ..plain.attributes import AttributeChanges
+from ..plain.products import keeping_casts
 from ..plain.snapshot import RandomState, Snapshot
+from .events import Handler
 from .fastai_names import go_backward
 from .findings import Forecast
 from .runner import SHOWN, Reading, Runner
@@ -62,6 +65,7 @@ class OnePass(Window):
         self._changes: AttributeChanges | None = None  # since the latest micro-batch that was kept
         self._pass = _Pass(runner.findings.forecast.forecast, goes_backward=True)
         self._count = 0
+        self._casts: dict[Hashable, Tensor] | None = None  # of the weights, under autocast
         self._totals: dict[Key, float] | None = None  # None until the window has settled
 
     def _expected(self, samples: int, tokens: int) -> float:
@@ -81,9 +85,15 @@ class OnePass(Window):
             runner.batchnorm.begin_window(self._samples / first.samples)
             runner.batchnorm.warn_of_stock_layers(first.samples)
         self._moving = findings.splitter.examinations.starting_state(runner.learn.model)
+        if runner.autocast and not any(each.is_users for each in self._between_micro_batches()):
+            self._casts = {}  # nothing will change a weight behind its version's back
         self.warn_of_hooks()
         self.begin_pass()
         return Evidence(runner, self._start if has_users_code else None, self.feed.may_redo, self.feed.room)
+
+    def _between_micro_batches(self) -> list[Handler]:
+        events = self.runner.events
+        return [*events.around_loss(), *events.handlers("before_batch"), *events.handlers("after_batch")]
 
     @property
     def _may_replay(self) -> bool:
@@ -95,7 +105,8 @@ class OnePass(Window):
         self._moving.restore()
         if self._changes is not None:
             batch.state, random_state = self._changes.found() + batch.state, RandomState(runner.device)
-        with runner.findings.splitter.running(self._count, scope=0):
+        casting = nullcontext() if self._casts is None else keeping_casts(self._casts)
+        with runner.findings.splitter.running(self._count, scope=0), casting:
             reading, proof, terms = evidence.read(batch, self._samples)
             tokens = 0
             if self.feed.counts_tokens and not reading.is_cancelled:
@@ -141,6 +152,7 @@ class OnePass(Window):
         "Reach a verdict, learn the true denominators, and replay the window as often as it needs."
         runner, replicas, weights = self.runner, self.runner.replicas, self._pass.weights
         checked = (self._evidence or self._begin(None)).conclude(replicas)
+        self._casts = None
         can_replay = self._start is not None and self._kept is not None
         own = (
             weights.read_totals(),
