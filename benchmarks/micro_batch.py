@@ -3,8 +3,7 @@
 Time is for two epochs, against the one-pass route with `F.cross_entropy` or the model's own loss: the small
 CNN on 1,024 images in windows of 64 at micro-batch 8, and a GPT-2 of 3 layers of 192 with a vocabulary of 4,000 on 64
 texts of 64 tokens in windows of 16 at micro-batch 2. Activation memory is the small CNN's peak less the gradients, for
-one update on 112×112 images. The output layer's memory is the peak of one micro-batch of hidden states through a
-vocabulary of 50,257, less the layer's accumulated gradient.
+one update on 112×112 images.
 """
 
 from functools import partial
@@ -64,17 +63,5 @@ def memory() -> str:
     return table(["", "activations", "inputs"], rows)
 
 
-def output_layer(rows: int) -> list[str]:
-    weight = torch.randn(50257, 768, device=DEVICE, requires_grad=True)
-    hidden, y = torch.randn(rows, 768, device=DEVICE, requires_grad=True), torch.randint(50257, (rows,), device=DEVICE)
-    weight.grad = torch.zeros_like(weight)
-    peaks = [
-        peak_bytes(lambda options=options: F.linear_cross_entropy(hidden, weight, y, options=options).backward())
-        for options in (None, nn.LinearCrossEntropyOptions())
-    ]
-    return [str(rows), *map(megabytes, peaks)]
-
-
 def run() -> list[str]:
-    chunked = table(["tokens in a micro-batch", "plain output layer", "chunked"], map(output_layer, [512, 2048]))
-    return [times(), memory(), chunked]
+    return [times(), memory()]

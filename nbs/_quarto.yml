@@ -21,9 +21,9 @@ website:
       - section: The large batch
         contents: [01_accumulate.ipynb, 05_micro_batch.ipynb, 02_tokens.ipynb, 04_accumulate_batchnorm.ipynb, 03_check.ipynb]
       - section: Less memory
-        contents: [16_budget.ipynb, 09_memory.ipynb, 10_checkpointing.ipynb, 07_rotate.ipynb, 11_sequences.ipynb, 12_bptt.ipynb]
+        contents: [16_budget.ipynb, 09_memory.ipynb, 17_output_layer.ipynb, 10_checkpointing.ipynb, 07_rotate.ipynb, 11_sequences.ipynb, 12_bptt.ipynb]
       - section: More tools
-        contents: [06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
+        contents: [18_hugging_face.ipynb, 06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
       - section: Guides
         contents: [21_answers.ipynb, real_models.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
