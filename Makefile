@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
 
-.PHONY: demo test lock lint exports pytest cuda notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test lock lint exports pytest cuda mps bounds oldest newest notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
@@ -42,7 +42,22 @@ pytest: $(INSTALLED)
 	pytest --quiet --numprocesses 2
 
 cuda: $(INSTALLED)
-	pytest -rs tests/test_cuda.py
+	pytest -rs tests/test_cuda.py tests/on_device.py --device cuda
+
+mps: $(INSTALLED)
+	pytest -rs tests/on_device.py --device mps
+
+# The tests at both ends of the ranges in settings.ini, each in an environment of its own.
+bounds: oldest newest
+oldest: EDIT = s/>=/==/g
+newest: EDIT = s/[<>=][^ ]*//g
+oldest newest: $(INSTALLED)
+	$(VENV)/bin/pip install --quiet uv
+	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
+	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
+		accelerate hypothesis peft pytest pytest-xdist timm transformers
+	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
+	PYTHONPATH=$(CURDIR) $(VENV)/$@/bin/python -m pytest --quiet --numprocesses 2
 
 notebooks: $(INSTALLED)
 	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|segmentation|language_model'

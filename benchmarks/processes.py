@@ -1,8 +1,10 @@
 """Several processes
 
 Two processes of one thread each on one machine's CPU, over gloo, with a model in `DistributedDataParallel`: an MLP of
-8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 7 rounds of 4 updates. A communication
+8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 15 rounds of 8 updates. A communication
 hook counts the gradient's bytes. The bare loop uses `no_sync`.
+
+The accuracy is that of "BatchNorm from scratch", with each window of 32 dealt out to the processes.
 """
 
 import os
@@ -16,7 +18,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import interleaved, quiet_learner, ratio, table
+from batchnorm_scratch import train
+from common import interleaved, over_seeds, quiet_learner, ratio, table
 from fastai.callback.training import GradientAccumulation
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -36,7 +39,7 @@ def bare_epoch(model: Any, batches: list[Any]) -> None:
 
 
 def speed() -> str:
-    batches = [(torch.randn(8, 2048), torch.randint(2048, (8,))) for _ in range(32)]
+    batches = [(torch.randn(8, 2048), torch.randint(2048, (8,))) for _ in range(64)]
     callbacks = {
         "stock `GradientAccumulation`": GradientAccumulation(64),
         "`AccumulateGradients`": AccumulateGradients(n_batches=16),
@@ -54,22 +57,28 @@ def speed() -> str:
         runs[name] = partial(bare_epoch, model, batches)
         if name in callbacks:
             runs[name] = partial(quiet_learner(model, batches, F.cross_entropy, [callbacks[name]]).fit, 1)
-    seconds = interleaved(runs, 7)
-    rows = [[name, f"{sent[name] / 32:.0f}", ratio(seconds[name], seconds["bare loop"])] for name in runs]
+    seconds = interleaved(runs, 15)
+    rows = [[name, f"{sent[name] / (16 * 8):.0f}", ratio(seconds[name], seconds["bare loop"])] for name in runs]
     return table(["", "all-reduces per update", "time against the bare loop"], rows)
 
 
-def run() -> list[str]:
+def launched(processes: int, job: str) -> str:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    output = subprocess.check_output([*torchrun, "--nproc-per-node=2", __file__], env=environment, text=True)
-    return [output.split("RESULT")[1].strip()]
+    command = [*torchrun, f"--nproc-per-node={processes}", __file__, job]
+    return subprocess.check_output(command, env=environment, text=True).split("RESULT")[1].strip()
+
+
+def run() -> list[str]:
+    rows = [["real batch, one process", over_seeds(partial(train, 32, False, nn.BatchNorm2d))]]
+    rows += [[f"sliding, micro-batch 2, {count} processes", launched(count, "accuracy")] for count in (2, 4)]
+    return [launched(2, "speed"), table(["", "accuracy, %"], rows)]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
-    result = speed()
+    result = speed() if sys.argv[1] == "speed" else over_seeds(partial(train, 2, True, nn.BatchNorm2d))
     if dist.get_rank() == 0:
         print("RESULT", result)
     dist.destroy_process_group()

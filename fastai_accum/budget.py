@@ -28,14 +28,14 @@ from .checkpointing import CheckpointActivations
 from .distributed.ddp import unwrapped
 from .fit.budgeting import ADVICE, BudgetSizing
 from .fit.deferring import output_layer
-from .fit.ledger import LOADING, bucket_bytes
+from .fit.ledger import LOADING, bucket_bytes, usable_memory
 from .fit.loaders import batch_size
 from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .measure.choices import Choice, Chooser, Freedom, Means
 from .measure.plan_table import BudgetPlan, describe, planning_bar, show_plan
-from .measure.survey import training_only, usable_memory, ways_to_freeze
+from .measure.survey import training_only, ways_to_freeze
 from .measure.understudy import gradient_callbacks
 from .micro_batch import MicroBatch
 from .model.blocks import is_a

@@ -29,11 +29,10 @@ from .measure.reloading import Epoch, Reloaded, epoch_of
 from .measure.understudy import followers, gradient_callbacks, same_shuffle_afterwards
 from .micro_batch import MicroBatch
 from .model.state import recurrent_cores
-from .plain.devices import device_of
 from .plain.meter import unless_out_of_memory
 from .plain.problems import plural
 from .plain.snapshot import leaving_no_trace
-from .plain.tolerances import tolerance
+from .plain.tolerances import Precision, rounds_to, tolerance
 from .window.events import LOSS_EVENTS, Events
 
 # %% ../nbs/03_check.ipynb #43c5ba86
@@ -42,7 +41,7 @@ class AccumulationCheck:
     "What `check_accumulation` found."
 
     error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters, of the first update that is off
-    exact: bool  # Whether that is below 1e-9 in float64, 1e-5 if any step is in float32, or 3e-2 in half precision
+    exact: bool  # Whether that is below 1e-9 in float64, 1e-5 if any step is in float32, 5e-3 in TF32, or 3e-2 in half
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
     route: str = ""  # The route that the window took, its verdict, and why
@@ -148,7 +147,7 @@ class _Comparison:
         return causes
 
 # %% ../nbs/03_check.ipynb #fb9285ba
-def _not_covered(learn: Learner, comparison: _Comparison, has_reference: bool) -> list[str]:
+def _not_covered(learn: Learner, comparison: _Comparison, has_reference: bool, lowered: Precision) -> list[str]:
     events = (*LOSS_EVENTS, "before_fit", "before_epoch", "before_batch", "after_step", "after_batch")
     acting = [each.callback for event in events for each in Events(learn).handlers(event) if each.is_users]
     mixing = [callback for callback in learn.cbs if isinstance(callback, MixHandler)]
@@ -163,9 +162,23 @@ def _not_covered(learn: Learner, comparison: _Comparison, has_reference: bool) -
             comparison.epoch.is_joined,
             "the loader's own large batch, which could not be had, so its small ones were joined",
         ),
+        (lowered, f"errors below {tolerance(lowered).update:g}, since the device rounds float32 products to {lowered}"),
         (not has_reference, "a fault that both splits share"),
     ]
     return [str(limit) for holds, limit in limits if holds]
+
+# %% ../nbs/03_check.ipynb #34a13fbb
+def _likely_cause(error: float, dtypes: set[torch.dtype], lowered: Precision) -> str:
+    "Where none has been found."
+    if lowered:
+        return (
+            f"The device rounds float32 products to {lowered}, which can grow through a "
+            "deep model. To check the rest, set torch.backends.cudnn.allow_tf32 = False and "
+            'torch.set_float32_matmul_precision("highest").'
+        )
+    if error < 1e-3 and torch.float32 in dtypes:
+        return "Probably rounding, grown through a deep model. Check in float64, on a CPU if need be, to be sure."
+    return "A callback, or a layer in a way that was not seen, depends on the batch's size or on its other samples."
 
 # %% ../nbs/03_check.ipynb #d883ca66
 def _judge(comparison: _Comparison) -> AccumulationCheck:
@@ -180,19 +193,16 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
     with unless_out_of_memory():
         reference = comparison.reference()
     against = "one batch each" if reference else "another split, since one batch did not fit"
-    not_covered = _not_covered(comparison.learn, comparison, has_reference=reference is not None)
+    lowered = rounds_to(comparison.learn.model)
+    not_covered = _not_covered(comparison.learn, comparison, reference is not None, lowered)
     reference = reference or comparison.other_split()
     pairs = list(zip(comparison.updates, reference.updates, strict=False))
     samples = max(epoch.samples(update.batches) for update, _ in pairs)
     dtypes = reference.dtypes | {part.dtype for part in pairs[0][1].gradient}
-    errors, allowed = list(starmap(_error, pairs)), tolerance(*dtypes).update
+    errors, allowed = list(starmap(_error, pairs)), tolerance(*dtypes, lowered).update
     error = next((each for each in errors if not each < allowed), max(errors))
     if not error < allowed:
-        unknown = (
-            "A callback, or a layer in a way that was not seen, depends on the batch's size or on its other samples."
-        )
-        rounding = "Probably rounding, grown through a deep model. Check in float64 to be sure."
-        causes = comparison.causes() or [rounding if error < 1e-3 and torch.float32 in dtypes else unknown]
+        causes = comparison.causes() or [_likely_cause(error, dtypes, lowered)]
     elif samples < 2:
         causes = ["An update holds a single sample, so nothing was compared. Give a larger window or batch."]
     elif not any(length_of(update.gradient) for _, update in pairs):
@@ -210,7 +220,7 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
     "Compare two updates' gradients with those of the loader's own large batches. Changes nothing."
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
     ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None
-    with same_shuffle_afterwards(self.dls.train), leaving_no_trace(device_of(self.model)):
+    with same_shuffle_afterwards(self.dls.train), leaving_no_trace():
         epoch = epoch_of(self.dls.train, DEFAULT_IGNORE_INDEX if ignored is None else ignored)
         if following := followers(self):
             with suppress(AttributeError):  # one of them reads what only a real fit has, such as the recorder

@@ -23,15 +23,18 @@ from .batch.axes import first_stray
 from .batch.rows import Batch, loaded, take_samples
 from .batchnorm.layers import batchnorm_layers
 from .checkpointing import CheckpointActivations
+from .fit.ledger import usable_memory
 from .fit.loaders import batch_size
 from .fit.sizing import WHAT_TO_TRY
+from .gradients import GradientNoiseScale
 from .measure.footprint import Footprint
-from .measure.survey import Survey, unfrozen, usable_memory
+from .measure.survey import Survey, unfrozen
 from .measure.understudy import first_batch, gradient_callbacks
 from .micro_batch import MicroBatch
 from .plain.budget import Timeline, bytes_in, largest_fitting, read_bytes, show_bytes, show_need
 from .plain.devices import host_memory
 from .plain.meter import unless_out_of_memory
+from .plain.upstream import is_compiled
 from .rotate import RotateLayers
 
 # %% ../nbs/09_memory.ipynb #5419c2b5
@@ -49,6 +52,7 @@ class MemoryReport:
     forecasts: dict[str, int]  # The peak with each technique
     timeline: list[tuple[str, int]] = field(default_factory=list)  # The phase and the bytes held, at each allocation
     unfrozen: float | None = None  # For a frozen model, the peak after `unfreeze`
+    is_compiled: bool = False  # If so, the figures are those of the model without `torch.compile`
 
     def _table(self) -> list[list[str]]:
         rows = {**self.by_module, "total": (self.params, self.grads, self.optimizer, self.activations)}
@@ -60,7 +64,8 @@ class MemoryReport:
             f"With {name}: {show_bytes(peak)}, {peak / self.peak - 1:+.0%}." for name, peak in self.forecasts.items()
         ]
         later = [] if self.unfrozen is None else [f"After unfreezing: {show_need(self.unfrozen)}."]
-        return [f"Peak: {show_bytes(self.peak)}, during {self.peak_phase}.", *later, *notes]
+        eager = ["Measured without torch.compile, whose kernels may need more or less."] * self.is_compiled
+        return [f"Peak: {show_bytes(self.peak)}, during {self.peak_phase}.", *later, *notes, *eager]
 
     def __repr__(self) -> str:
         width = max(len(row[0]) for row in self._table())
@@ -160,6 +165,7 @@ def memory_report(
         _forecasts(self, callbacks) if forecasts else {},
         [(phase, footprint.resident + size) for phase, size in footprint.usage.timeline],
         later,
+        any(map(is_compiled, self.model.modules())),
     )
 
 # %% ../nbs/09_memory.ipynb #7b3cd854
@@ -167,7 +173,8 @@ def _largest_batch(learn: Learner, batch: Batch, budget: int, sizes: range) -> i
     callbacks = [
         callback
         for callback in gradient_callbacks(learn)
-        if not isinstance(callback, GradientAccumulation) and not getattr(type(callback), "_fills", False)
+        if not isinstance(callback, GradientAccumulation | GradientNoiseScale)
+        and not getattr(type(callback), "_fills", False)
     ]
 
     def run(size: int) -> Timeline:

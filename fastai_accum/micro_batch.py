@@ -36,7 +36,7 @@ class MicroBatch(WindowCallback):
         self,
         size: int | Literal["auto"] = "auto",  # Samples at a time; "auto" finds the most that fit
         *,
-        memory: int | str | None = None,  # A budget for "auto", in bytes or as "2GB"; None is the whole device
+        memory: int | str | None = None,  # A budget for "auto", in bytes or as "2GB"; None is what the device has free
         whole_loss: bool | Literal["auto"] = "auto",  # True is the general route, and False the one-pass route
         pad_idx: int | None = None,  # The pad id: sort by length, and cut each micro-batch's padding
         n_tokens: int | None = None,  # With `pad_idx`, in place of `size`: positions at a time, padding included

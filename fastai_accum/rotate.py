@@ -26,6 +26,7 @@ from .fit.stages import WindowCallback
 from .model.blocks import outermost, repeated_blocks, select
 from .plain.budget import bytes_in, show_bytes
 from .plain.problems import whole_number
+from .window.fastai_names import optimized
 from .window.findings import Part
 
 # %% ../nbs/07_rotate.ipynb #fbcccf66
@@ -179,7 +180,7 @@ class RotateLayers(WindowCallback):
                     move_state(learn.opt, parameter, torch.device("cpu"))
                 else:
                     drop_state(learn.opt, parameter)
-            for parameter in (was_resting - resting) & rotated if self._park else ():
+            for parameter in (was_resting - resting) & set(optimized(learn.opt)) if self._park else ():
                 move_state(learn.opt, parameter, parameter.device)
 
         def after_window() -> None:

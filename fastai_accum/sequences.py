@@ -7,23 +7,26 @@ __all__ = ['unroll']
 
 # %% ../nbs/11_sequences.ipynb #14a4c6c5
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
+from fastcore.basics import noop
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .batch.nests import map_tensors
+from .batch.nests import map_tensors, tensors_in
 from .loss.scalars import as_one_term
 from .loss.terms import total
 from .loss.trace import untraced
 from .model.recompute import Recomputed
 from .plain.determinism import IN_TRIAL
+from .plain.devices import active_autocasts
 from .plain.graphs import nodes_behind
-from .plain.problems import whole_number
+from .plain.problems import AccumulationWarning, whole_number
 from .plain.upstream import FunctionMode, graph_number, next_graph_number
 
 # %% ../nbs/11_sequences.ipynb #e7b2a0c9
@@ -41,7 +44,7 @@ def _run_steps(step: Step, times: range, state: Any) -> tuple[Tensor, Any]:
     return total(losses), state
 
 # %% ../nbs/11_sequences.ipynb #581d5960
-def _recomputing(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, Any]:
+def _recomputing(step: Step, state: Any, chunks: list[range], cut: Callable[[Any], Any] = noop) -> tuple[Tensor, Any]:
     with_buffers: list[nn.Module] = []
 
     def note(module: nn.Module, _: Any) -> None:
@@ -54,6 +57,7 @@ def _recomputing(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, A
         # The first chunk shows whose buffers must not move twice. Backward needs the last chunk first, so it is kept.
         with nn.modules.module.register_module_forward_pre_hook(note) if times is chunks[0] else nullcontext():
             loss, state = run(state) if times is chunks[-1] else recomputed(run, state)
+        state = cut(state)
         losses.append(loss)
     return total(losses), state
 
@@ -65,9 +69,16 @@ class _Boundary(FunctionMode):
         super().__init__()
         self.start = next_graph_number()
         self.leaf_of: dict[Tensor, Tensor] = {}
+        self.saw_float16 = False
 
     def is_older(self, node: Any) -> bool:
         return node is not None and graph_number(node) < self.start
+
+    def cut(self, state: Any) -> Any:
+        "What the state only passes along, such as the encoder's output, keeps its history."
+        return map_tensors(
+            lambda each: each if each.grad_fn is None or self.is_older(each.grad_fn) else each.detach(), state
+        )
 
     def _swap(self, value: Any) -> Any:
         if type(value) in (list, tuple):
@@ -79,7 +90,9 @@ class _Boundary(FunctionMode):
         return self.leaf_of[value]
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return func(*map(self._swap, args), **{name: self._swap(value) for name, value in kwargs.items()})
+        result = func(*map(self._swap, args), **{name: self._swap(value) for name, value in kwargs.items()})
+        self.saw_float16 |= isinstance(result, Tensor) and result.dtype == torch.float16 and result.requires_grad
+        return result
 
 # %% ../nbs/11_sequences.ipynb #9f9ddf1f
 class _KnownGradients(torch.autograd.Function):
@@ -100,10 +113,6 @@ def _truncating(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, An
     boundary, summed = _Boundary(), None
     gradients: dict[Tensor, Tensor] = {}
 
-    def cut(tensor: Tensor) -> Tensor:
-        "What the state only passes along, such as the encoder's output, keeps its history."
-        return tensor if tensor.grad_fn is None or boundary.is_older(tensor.grad_fn) else tensor.detach()
-
     for times in chunks:
         torch.clear_autocast_cache()  # a cached cast belongs to another chunk's graph
         with boundary:
@@ -119,8 +128,14 @@ def _truncating(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, An
                 for leaf, gradient in zip(leaves, torch.autograd.grad(loss, leaves, allow_unused=True), strict=True):
                     if gradient is not None:
                         gradients[leaf] = gradients[leaf].add_(gradient) if leaf in gradients else gradient.clone()
-        state, summed = map_tensors(cut, state), loss.detach() if summed is None else summed + loss.detach()
+        state, summed = boundary.cut(state), loss.detach() if summed is None else summed + loss.detach()
     torch.clear_autocast_cache()
+    if boundary.saw_float16:
+        message = (
+            "step switches to float16 by itself, so truncate=True went backward before the loss could be scaled, and "
+            "small gradients may be lost. Enter autocast around unroll, or give a float16 state."
+        )
+        warnings.warn(message, AccumulationWarning, stacklevel=3)
     source_of = {leaf: source for source, leaf in boundary.leaf_of.items()}
     return _KnownGradients.apply(
         summed, list(gradients.values()), *(source_of.get(leaf, leaf) for leaf in gradients)
@@ -147,4 +162,8 @@ def unroll(
     with untraced():
         if not torch.is_grad_enabled():
             return _run_steps(step, range(length), state)
-        return (_truncating if truncate else _recomputing)(step, state, chunks)
+        if not truncate:
+            return _recomputing(step, state, chunks)
+        if torch.float16 in (*active_autocasts().values(), *(each.dtype for each in tensors_in(state))):
+            return _recomputing(step, state, chunks, _Boundary().cut)  # backward must wait for the loss's scale
+        return _truncating(step, state, chunks)

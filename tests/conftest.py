@@ -29,3 +29,7 @@ AvgSmoothLoss.accumulate = _accumulate_in_any_precision
 def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="standin", help="the type of device for tests/on_device.py")

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fastai.basics import SGD, Callback, CancelBatchException, DataLoader, accuracy
+from fastai.basics import SGD, Callback, CancelBatchException, DataLoader, F1Score, LossMetrics, accuracy
 from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.distributed import DistributedDL
 from loss_cases import CASES, COUPLED, PROBLEMS, WEIGHT, info_nce
@@ -40,6 +40,7 @@ from support import (
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from vision_models import cnn, images
 
 from fastai_accum import (
@@ -193,6 +194,79 @@ def test_one_all_reduce_per_update_replays_included(ddp, sizes, per_window, fill
     assert len(calls) == len(reference.recorder.losses)
 
 
+def sent_during_backward(learn):
+    "For each all-reduce, whether the first layer's backward pass was still to come."
+    pending, sent = [], []
+
+    def forward(_, __, output):
+        if output.requires_grad and learn.training:
+            pending[:] = [True]
+            output.register_hook(lambda _: pending.clear())
+
+    learn.model.module[0].register_forward_hook(forward)
+    learn.model.register_comm_hook(
+        None, lambda group, bucket: sent.append(bool(pending)) or allreduce_hook(group, bucket)
+    )
+    return sent
+
+
+@fillings
+@pytest.mark.parametrize("ddp", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
+def test_the_all_reduce_overlaps_the_last_backward_pass(ddp, sizes, per_window, filling):
+    model, loss = blocks(), nn.CrossEntropyLoss(weight=WEIGHT)
+    ours, reference = pair(model, classes(), loss, sizes, per_window, [filling()], ddp={"bucket_cap_mb": 1e-4, **ddp})
+    sent = sent_during_backward(ours)
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+    assert not sent[0] and sum(sent) > len(sent) / 3
+
+
+class Reentrant(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[1], self[0](x), use_reentrant=True)
+
+
+@fillings
+def test_no_overlap_with_a_backward_pass_within_the_backward_pass(sizes, per_window, filling):
+    model = Reentrant(mlp(5), mlp())
+    ours, reference = pair(model, classes(), F.cross_entropy, sizes, per_window, [filling()])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+@fillings
+def test_overlapping_leaves_the_buffers_that_backward_needs_and_then_sends_them(sizes, per_window, filling):
+    model = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).double()
+    ours, _ = pair(model, classes(48), F.cross_entropy, [4] * 3, per_window, [filling()])
+    with pytest.warns(AccumulationWarning, match="add AccumulateBatchNorm"):
+        ours.fit(2)
+    everyones = [None] * WORLD
+    dist.all_gather_object(everyones, ours.model.state_dict())
+    torch.testing.assert_close(everyones[0], everyones[-1], rtol=0, atol=0)
+
+
+def test_the_wrapper_keeps_its_settings_and_hooks():
+    settings = {"bucket_cap_mb": 3, "static_graph": True, "broadcast_buffers": False}
+    ours, _ = pair(blocks(), classes(), F.cross_entropy, [2] * 3, 1, [RotateLayers(0.5, layers="[0-3]")], ddp=settings)
+    wrapper, calls = ours.model, []
+    wrapper.register_forward_hook(lambda *_: calls.append(None))
+    ours.fit(1)
+    assert ours.model is wrapper and len(calls) == len(ours.dls.train) + len(ours.dls.valid) and not wrapper.training
+    assert (wrapper.bucket_bytes_cap, wrapper.static_graph, wrapper.broadcast_buffers) == (
+        3 * 2**20,
+        True,
+        False,
+    )
+
+
+def test_a_torch_that_hides_its_communication_hooks_is_refused():
+    ours, _ = pair(model := mlp(), classes(), F.cross_entropy, [2] * 3, 1, [MicroBatch(1)])
+    del ours.model._comm_hooks
+    with pytest.raises(ValueError, match="communication hooks"):
+        ours.fit(1)
+    assert torch.equal(weights(ours.model), weights(model))
+
+
 def sharded_steps(samples, bs, drop_last):
     "The rows that fastai's distributed loader gives each rank at each step, less its repeats."
     share = -(-samples // WORLD)
@@ -231,6 +305,28 @@ def test_every_callback_under_distrib_ctx(name):
     with ours.distrib_ctx(cpu=True):
         train(ours, reference)
     assert error(ours, reference, case.start) < EXACT
+
+
+class Reporting(nn.Module):
+    def forward(self, pred, y):
+        self.size = pred.abs().mean()
+        return F.cross_entropy(pred, y)
+
+
+@pytest.mark.parametrize("samples", [25, 29, 31])
+@pytest.mark.parametrize("bs, filling", [(2, lambda: AccumulateGradients(6 * WORLD)), (6, lambda: MicroBatch(2))])
+def test_validation_leaves_out_the_repeats(bs, filling, samples):
+    def metrics():
+        return [accuracy, F1Score(average="macro"), *LossMetrics("size")]
+
+    data = classes(samples)
+    ours = learner(mlp(), data, bs, Reporting(), [filling()], metrics=metrics())
+    with ours.distrib_ctx(cpu=True):
+        ours.fit(1)
+        found, predictions = [ours.recorder.values[0][1:], ours.validate()], ours.get_preds(reorder=False)[0]
+    with alone():
+        expected = learner(ours.model, data, samples, Reporting(), metrics=metrics()).validate()
+    assert list(map(list, found)) == [pytest.approx(list(expected))] * 2 and len(predictions) == samples
 
 
 def test_training_metrics_do_not_wait_for_a_process_with_repeats():
@@ -367,7 +463,7 @@ def test_one_process_running_out_of_memory_shrinks_all(loss):
 
 def test_the_smallest_budget_sets_the_size():
     model, data = mlp(), classes(128 * WORLD)
-    ours, reference = pair(model, data, F.cross_entropy, [64] * 3, 1, [MicroBatch(memory=10_000 if RANK else "1GB")])
+    ours, reference = pair(model, data, F.cross_entropy, [64] * 3, 1, [MicroBatch(memory=11_000 if RANK else "1GB")])
     train(ours, reference)
     assert_exact(ours, reference, model)
     sizes = [None] * WORLD

@@ -1,22 +1,26 @@
-"""What only a GPU can show. `make cuda` runs these; without a GPU they are skipped."""
+"""What only CUDA can show. `make cuda` runs these and `on_device.py`; without a GPU they are skipped."""
 
 import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Callback, CrossEntropyLossFlat
 from fastai.callback.training import GradientClip
-from support import EXACT, ClassesFirst, SkipValidation, classes, error, learner, mlp, padded_tokens, randn
+from fastcore.basics import defaults
+from support import EXACT, ClassesFirst, SkipValidation, error, learner, padded_tokens, randn
 from torch import nn
-from vision_models import cnn, images
 
-from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers
+from fastai_accum import AccumulateGradients, MicroBatch
 from fastai_accum.plain.meter import measure_memory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 GPU = torch.device("cuda", 0)
 fillings = pytest.mark.parametrize("bs, filling", [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))])
+
+
+@pytest.fixture(autouse=True)
+def _batches_stay_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(defaults, "use_cuda", None)
 
 
 def on_gpu(model, data, bs, loss, cbs=(), **options):
@@ -37,16 +41,6 @@ def test_fastais_mixed_precision(precision, tolerance, bs, filling):
     for learn in ours, reference:
         getattr(learn, precision)(**options).fit(2)
     assert error(ours, reference, model) < tolerance
-
-
-@fillings
-def test_exact_batchnorm_with_checkpoints(bs, filling):
-    model, data = cnn(), images(32)
-    ours = on_gpu(model, data, bs, F.cross_entropy, [filling(), AccumulateBatchNorm(True), CheckpointActivations()])
-    reference = on_gpu(model, data, 16, F.cross_entropy)
-    for learn in ours, reference:
-        learn.fit(1)
-    assert error(ours, reference, model) < EXACT
 
 
 def wide():
@@ -87,40 +81,3 @@ def test_the_report_gives_the_peak_of_a_real_fit():
     torch.cuda.reset_peak_memory_stats(GPU)
     learn.fit(1)
     assert report.peak == pytest.approx(torch.cuda.max_memory_allocated(GPU) - before, rel=0.1)
-
-
-class ForbidSyncs(Callback):
-    "From the start of a window's first micro-batch to that of its last, once the first window has run its tests."
-
-    run_valid, passes = False, 0
-
-    def after_pred(self):
-        torch.cuda.set_sync_debug_mode("error" if self.passes >= 4 and self.passes % 4 < 3 else "default")
-        self.passes += 1
-
-
-@fillings
-@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(torch.rand(3)), CrossEntropyLossFlat(ignore_index=1)])
-@pytest.mark.parametrize("norm", [False, True])
-def test_no_host_sync_within_a_window(norm, loss, bs, filling):
-    model, (x, y) = (cnn(), images(64)) if norm else (mlp(), classes(64))
-    cbs = [filling(), AccumulateBatchNorm(), ForbidSyncs(), SkipValidation()]
-    learn = on_gpu(model.float(), (x.float(), y), bs, loss, cbs)
-    try:
-        learn.fit(1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert learn.forbid_syncs.passes == 16
-
-
-def test_parked_optimizer_state_leaves_the_gpu():
-    model, places = nn.Sequential(*(mlp(5) for _ in range(4))), set()
-
-    def note(callback):
-        for parameter, state in callback.learn.opt.state.items():
-            places.update(
-                (parameter.requires_grad, value.is_cuda) for value in state.values() if torch.is_tensor(value)
-            )
-
-    on_gpu(model, classes(64), 8, F.cross_entropy, [RotateLayers(0.3, park=True), Callback(after_step=note)]).fit(1)
-    assert places == {(True, True), (False, False)}

@@ -1,22 +1,28 @@
 """Mixed precision, through a callback that does on the CPU what fastai's does on CUDA, and compiled models."""
 
 import copy
+import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.training import GradientClip
+from fastai.learner import Learner
 from loss_cases import CASES, PROBLEMS, info_nce
 from support import (
     EXACT,
     ClassesFirst,
     CpuMixedPrecision,
+    SkipValidation,
     Watch,
     classes,
     error,
     learner,
     mlp,
     padded_tokens,
+    randn,
+    said,
     trained_pair,
     weights,
 )
@@ -24,6 +30,7 @@ from torch import nn
 from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch
+from fastai_accum.sequences import unroll
 
 FILLINGS = [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))]
 
@@ -71,6 +78,67 @@ def test_bfloat16_is_as_close_as_its_rounding(bs, filling):
         model, (x.float(), y), F.cross_entropy, [filling()], bs, shared=lambda: [CpuMixedPrecision(torch.bfloat16)]
     )
     assert error(*pair, model) < 2e-2
+
+
+def float16_error(model, data, loss, cbs, bs):
+    "Of one update against float64's, for ours and for stock float16."
+    (exact := learner(model, data, len(data[0]), loss)).fit(1)
+    errors = []
+    for size, own in (bs, cbs), (len(data[0]), []):
+        halved = learner(
+            copy.deepcopy(model).float(), in_float32(data), size, loss, [*own, CpuMixedPrecision(torch.float16)]
+        )
+        halved.fit(1)
+        errors.append(error(halved, exact, model))
+    return errors
+
+
+def test_a_whole_loss_is_scaled_before_it_goes_backward():
+    def loss(pred, y):
+        return F.mse_loss(pred, y).sqrt() / 100
+
+    ours, stock = float16_error(mlp(), (randn(4096, 5), randn(4096, 3)), loss, [MicroBatch(512, whole_loss=True)], 4096)
+    assert ours < 2 * stock < 1e-2
+
+
+@pytest.mark.parametrize("is_outside", [True, False])
+def test_truncation_in_float16_waits_for_the_scale_or_says_so(is_outside):
+    def gradient(dtype):
+        def step(state, t):
+            with torch.autocast("cpu", torch.float16, enabled=dtype is not None):
+                state = cell(state + memory[t]).tanh()
+            return state.float(), state.float().square().mean() * 1e-5
+
+        memory = x.tanh()
+        with torch.autocast("cpu", torch.float16, enabled=dtype is not None and is_outside):
+            loss, _ = unroll(step, torch.zeros(64, 8), 6, chunk=2, truncate=True)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(loss * 2**20, [cell.weight, x])])
+
+    cell, x = nn.Linear(8, 8), torch.randn(6, 64, 8, requires_grad=True)
+    (halved, messages), full = said(gradient, torch.float16), gradient(None)
+    assert (
+        ((halved - full).norm() < 2e-3 * full.norm()) == is_outside != any("around unroll" in each for each in messages)
+    )
+
+
+class WeighedLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, pred, y):
+        return F.cross_entropy(self.layer(pred).float(), y)
+
+
+@pytest.mark.parametrize("bs, filling", FILLINGS)
+def test_a_trial_leaves_no_cast_of_a_losss_weights_behind(bs, filling):
+    def fit(learn):
+        learn.splitter = lambda model: [*model.parameters(), *learn.loss_func.parameters()]
+        learn.fit(1, cbs=CpuMixedPrecision(torch.bfloat16))
+
+    loss = WeighedLoss()
+    pair = trained_pair(mlp().float(), in_float32(classes(16)), loss, [filling()], bs, fit=fit)
+    assert error(*(SimpleNamespace(model=learn.loss_func) for learn in pair), loss) < 2e-2
 
 
 def in_float32(data):
@@ -130,6 +198,35 @@ def test_a_compiled_model_with_batchnorm():
     model, cbs = cnn(), [AccumulateGradients(16), AccumulateBatchNorm(exact=True)]
     ours, reference, graphs = compiled_pair(model, images(16), F.cross_entropy, 8, cbs)
     assert error(ours, reference, model) < EXACT and graphs[1] == graphs[2] < 12
+
+
+@pytest.mark.parametrize("measure", [Learner.memory_report, Learner.bs_find, lambda learn: learn.add_cb(MicroBatch())])
+def test_a_compiled_model_is_still_compiled_after_it_was_measured(measure):
+    torch.compiler.reset()
+    learn, calls = learner(mlp(), classes(48), 8, F.cross_entropy), []
+    learn.model = torch.compile(
+        learn.model, backend=lambda graph, _: lambda *x: calls.append(learn.training) or graph(*x)
+    )
+    result = measure(learn)
+    assert not calls and ("without torch.compile" in repr(result)) == (measure is Learner.memory_report)
+    learn.fit(1)
+    assert sum(calls) >= 3
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="inductor needs a C++ compiler")
+def test_with_inductors_kernels():
+    torch.compiler.reset()
+    model, data = ClassesFirst(), padded_tokens(32)
+    ours, reference = (
+        learner(model, data, 16, F.cross_entropy, [MicroBatch(4)]),
+        learner(model, data, 16, F.cross_entropy),
+    )
+    ours.model = torch.compile(ours.model)
+    with torch.profiler.profile() as profile:
+        ours.fit(2, cbs=SkipValidation())
+    reference.fit(2)
+    names = [event.name for event in profile.events()]
+    assert error(ours, reference, model) < EXACT and names.count("CompiledFunctionBackward") == 16
 
 
 class WithOwnLoss(ClassesFirst):

@@ -60,6 +60,8 @@ def test_the_small_ones():
     assert upstream.tree_leaves({"a": tensors}) == [3] and upstream.tree_map_only(int, str, [1]) == ["1"]
     upstream.zero_all(tensors)
     assert tensors == [0] and upstream.legacy_reduction(False, True, emit_warning=False) == "sum"
+    (layer := nn.Identity()).compile()
+    assert list(map(upstream.is_compiled, [layer, torch.compile(nn.Identity()), nn.Identity()])) == [True, True, False]
     assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
 
 

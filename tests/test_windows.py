@@ -209,7 +209,8 @@ def test_a_window_without_targets_makes_no_update(name):
 def test_an_epoch_without_targets_shows_no_nan():
     model = mlp()
     learn = learner(model, (randn(8, 5), torch.full((8,), -100)), 4, F.cross_entropy, [AccumulateGradients(8)], wd=0.1)
-    learn.fit(1)
+    with pytest.warns(AccumulationWarning, match="trains nothing"):
+        learn.fit(1)
     assert torch.equal(weights(learn.model), weights(model))
     assert list(learn.recorder.values[0]) == [0, None]
 

@@ -56,7 +56,7 @@ def _content(part: _Part, is_first: bool, pad_idx: int, ignored: Sequence[int]) 
     if name.endswith("mask") or (tensor.is_floating_point() and part.is_input):
         return tensor != 0
     if name.endswith("labels") or not part.is_input:
-        return ~torch.isin(tensor.long(), torch.tensor(ignored, device=tensor.device)) if part.is_tokens else None
+        return torch.stack([tensor.long() != each for each in ignored]).all(0) if part.is_tokens else None
     is_token = (tensor != pad_idx) & (tensor.long() != DEFAULT_IGNORE_INDEX)
     if is_first or name.endswith("input_ids"):
         return is_token

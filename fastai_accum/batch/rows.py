@@ -19,6 +19,7 @@ from fastai_accum.batch.axes import (
     count_samples,
     first_stray,
     holds_samples,
+    index_for,
     readings,
     sample_axes,
     tensor_axes,
@@ -87,9 +88,9 @@ class Batch:
     def data_of(self, rows: Rows) -> tuple[Any, ...]:
         "The `data` of some samples: views, if `rows` is a slice."
         samples = self.samples
-        prepared = [map_tensors(lambda tensor: tensor[rows], values) for _, values in self.prepared]
-        if self.is_plain:
-            return tuple(part[rows] for part in self.xb), tuple(part[rows] for part in self.yb), prepared  # far quicker
+        prepared = [map_tensors(lambda tensor: tensor[index_for(tensor, rows)], values) for _, values in self.prepared]
+        if self.is_plain:  # far quicker
+            return *(tuple(part[index_for(part, rows)] for part in parts) for parts in (self.xb, self.yb)), prepared
         return *map_leaves(lambda axis, leaf: axis.take(leaf, rows, samples), self.axes, (self.xb, self.yb)), prepared
 
     @property

@@ -107,6 +107,16 @@ def _running_moments(layer: BatchNorm, dtype: torch.dtype) -> Moments | None:
 def uses_batch_statistics(layer: BatchNorm) -> bool:
     return layer.training or layer.running_mean is None
 
+# %% ../../nbs/batchnorm/01_layers.ipynb #afb8eb9c
+def _moments_of(x: Tensor, dtype: torch.dtype) -> Moments:
+    size = x.numel() // x.shape[1]
+    if not (x.is_cpu or x.is_cuda):  # torch has its quicker kernel for those two
+        variance, mean = torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)
+        return Moments(mean, variance, size)
+    # The kernel works in float32 on a half-precision input only if it is given float32 buffers.
+    scratch = [None if dtype == x.dtype else x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2)]
+    return Moments(*torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0), size)
+
 # %% ../../nbs/batchnorm/01_layers.ipynb #6e6f2081
 class _AccumBatchNorm(BatchNorm):
     _statistics: LayerStatistics | None = None  # set during a fit
@@ -134,12 +144,8 @@ class _AccumBatchNorm(BatchNorm):
             return BatchNorm.forward(self, x)
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
         dtype = torch.promote_types(x.dtype, torch.float32)
-        # The kernel works in float32 on a half-precision input only if it is given float32 buffers.
-        scratch = [None if dtype == x.dtype else x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2)]
         with DisableTorchFunction():
-            row = Moments(
-                *torch.batch_norm_update_stats(x.detach(), scratch[0], scratch[1], 0.0), x.numel() // x.shape[1]
-            )
+            row = _moments_of(x.detach(), dtype)
             site, moments = statistics.site_for(self, row)
         index = position.index
         weight = torch.ones_like(moments.mean) if self.weight is None else self.weight.to(dtype)

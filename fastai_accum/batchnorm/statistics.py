@@ -7,6 +7,7 @@ __all__ = ['ROWS_BEFORE_POOLING', 'Moments', 'pool', 'Site']
 
 # %% ../../nbs/batchnorm/00_statistics.ipynb #3401efac
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -41,7 +42,8 @@ def pool(rows: Iterable[Moments]) -> Moments:
     "The moments of all the rows' values."
     means, variances, sizes = zip(*rows, strict=True)
     stacked = torch.stack(means)
-    shares = stacked.new_tensor(sizes)[:, None] / sum(sizes)
+    # Made on the device: a list of numbers would have to be sent there.
+    shares = torch.cat([stacked.new_full((len(list(run)), 1), size / sum(sizes)) for size, run in groupby(sizes)])
     mean = (shares * stacked).sum(0)
     return Moments(mean, (shares * (torch.stack(variances) + (stacked - mean).square())).sum(0), sum(sizes))
 

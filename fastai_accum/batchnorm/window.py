@@ -32,7 +32,7 @@ from ..plain.attributes import overridden, swapped
 from ..plain.budget import bytes_in
 from ..plain.devices import device_of
 from ..plain.problems import Warnings, plural
-from ..plain.tolerances import tolerance
+from ..plain.tolerances import Precision, tolerance
 from ..plain.upstream import BatchNorm, backward_pass_id
 
 # %% ../../nbs/batchnorm/02_window.ipynb #433cbec3
@@ -52,7 +52,7 @@ def _move_running_statistics(layer: BatchNorm, window: Moments) -> None:
     if not (layer.training and layer.track_running_stats) or mean is None or variance is None or tracked is None:
         return
     tracked += 1
-    momentum = 1 / float(tracked) if layer.momentum is None else layer.momentum
+    momentum = 1 / tracked.to(mean.dtype) if layer.momentum is None else layer.momentum
     mean.lerp_(window.mean.to(mean.dtype), momentum)
     if window.size > 1:
         variance.lerp_((window.variance * (window.size / (window.size - 1))).to(variance.dtype), momentum)
@@ -215,7 +215,7 @@ class WindowBatchNorm:
             if len(site.rows) <= micro_batches:  # in a later pass of exact mode, their rows are swapped anyway
                 site.clear()
 
-    def wants_another_pass(self, dtype: torch.dtype) -> bool:
+    def wants_another_pass(self, dtype: Precision) -> bool:
         "Call after each full pass over the window, whose least precise activations are of `dtype`."
         if not self.options.exact:
             return False
@@ -226,7 +226,7 @@ class WindowBatchNorm:
         change, dtype = self.replicas.exchange((self._change_in(sites), dtype))[0]
         previous, self._change = self._change, change
         allowed = self.options.tolerance or tolerance(dtype).statistics
-        is_rounding = self.options.tolerance is None and previous <= self._change < torch.finfo(dtype).eps ** 0.5
+        is_rounding = self.options.tolerance is None and previous <= self._change < tolerance(dtype).step ** 0.5
         if not self._change > allowed or is_rounding:  # NaN never settles
             return False
         if self._pass >= (self.options.max_passes or 2 * len(sites) + 3):

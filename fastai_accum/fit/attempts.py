@@ -41,6 +41,7 @@ class Attempts:
     ) -> None:
         self.runner, self.whole, self._sizing, self._start_again = runner, whole, sizing, start_again
         self._may_leave_general = may_leave_general
+        self._refusal = ""  # the device's own words, since they may stand for another fault
         self.replicas = runner.replicas if runner.learn.training else Replicas()
 
     def run(
@@ -61,7 +62,7 @@ class Attempts:
                 if "cancel" in setback.reasons:
                     raise CancelledElsewhere from None
                 if "memory" in setback.reasons:
-                    sizing.shrink(size)
+                    sizing.shrink(size, self._refusal)
                 if "budget" in setback.reasons:
                     sizing.went_over(size)
             self._start_again()
@@ -111,6 +112,7 @@ class Attempts:
                 return "redo"
             if not (is_out_of_memory(error) and may_shrink):
                 raise
+            self._refusal = str(error)
             return "memory"
         return None
 

@@ -86,9 +86,15 @@ class Gathering(Source):
         amounts = self.replicas.exchange(self._amount(1, batch_size(dl) or 0, 0))
         return sum(amounts) if all(amounts) else None
 
+    def knows_its_end(self) -> bool:
+        return self.replicas.count > 1 and bool(self._step) and self.learn.dl is self._planned_dl
+
+    def will_be_full(self, batches: int) -> bool:
+        return batches * (self._step or 0) >= self.size
+
     def is_full(self, batches: int, samples: int, tokens: int) -> bool:
-        if self.replicas.count > 1 and self._step and self.learn.dl is self._planned_dl:
-            is_full = batches * self._step >= self.size
+        if self.knows_its_end():
+            is_full = self.will_be_full(batches)
         else:
             is_full = sum(self.replicas.exchange(self._amount(batches, samples, tokens))) >= self.size
         self._window_samples = samples * self.replicas.count if is_full else self._window_samples
@@ -99,6 +105,7 @@ class Gathering(Source):
         dl, per_batch, count = self.learn.dl, batch_size(self.learn.dls.train) or 0, self.replicas.count
         if self.learn.iter == 0:
             self._validated, self._to_validate = 0, count * (samples_in_epoch(dl) or sum(listed_batch_sizes(dl) or ()))
+            self._to_validate = dl.n if is_a(dl, "DistributedDL") else self._to_validate  # without the repeats
         size = self._window_samples or {"n_samples": self.size, "n_batches": self.size * per_batch}.get(self.unit, 0)
         start, self._validated = self._validated, self._validated + samples * count
         left = self._to_validate - start // size * size if size else 0

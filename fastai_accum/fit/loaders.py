@@ -25,7 +25,6 @@ from ..model.blocks import is_a
 from ..model.samples import Samples, all_samples, samples_from
 from ..plain.attributes import overridden, swapped
 from ..plain.determinism import EqualNoise
-from ..plain.devices import device_of
 from ..plain.snapshot import RandomState, leaving_no_trace
 from ..window.fastai_names import split_batch
 
@@ -85,20 +84,20 @@ def collator_of(dl: Any) -> Collator | None:
 # %% ../../nbs/fit/02_loaders.ipynb #7d83ce3b
 def collated(collator: Collator, items: list[Any]) -> tuple[Any, bool]:
     "A batch of `items`, and whether making it drew random numbers that could not be made equal."
-    random_state = RandomState(torch.device("cpu"))
+    random_state = RandomState()
     with EqualNoise():
         return collator.transform(collator.collate(copy.deepcopy(items))), random_state.has_moved()
 
 # %% ../../nbs/fit/02_loaders.ipynb #36a2ab08
 def collated_samples(learn: Learner, batch: Batch, count: int) -> Samples:
     "The training set's first `count` samples, for an examination. Where they cannot be had, `batch` must do."
-    with leaving_no_trace(device_of(learn.model)), suppress(Exception):
+    with leaving_no_trace(), suppress(Exception):
         collator = collator_of(learn.dl)
         assert collator is not None
         items = list(map(collator.load, range(max(2, count))))
 
         def take(rows: list[int]) -> Batch:
-            with leaving_no_trace(device_of(learn.model)):
+            with leaving_no_trace():
                 made, is_random = collated(collator, [items[row] for row in rows])
             assert not is_random
             return Batch(split_batch(learn, made)[0], (), len(rows))

@@ -142,6 +142,7 @@ def regroup(learn: Learner, new: set[Tensor]) -> list[int]:
                 for name, value in state_of(opt, old).items()
             }
         )
+        move_state(opt, parameter, parameter.device)  # the old one's may have been parked
     for parameter in (group_of.keys() | origins.values()) - members:
         opt.state.pop(parameter, None)
         getattr(opt, "opt", opt).state.pop(parameter, None)

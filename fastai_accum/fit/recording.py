@@ -39,11 +39,16 @@ class Recording:
     def _recorders(self) -> list[Any]:
         return [callback for callback in self.learn.cbs if isinstance(callback, Recorder)]
 
+    @property
+    def metrics(self) -> list[Any]:
+        "The validation loss is one of them."
+        return [*(recorder.loss for recorder in self._recorders), *self.learn.metrics]
+
     @contextmanager
     def weighing_losses(self) -> Iterator[None]:
         "`AvgLoss` and `Perplexity` weigh a batch by its samples. Have them use what the loss divided by."
         with ExitStack() as stack:
-            for metric in [*(recorder.loss for recorder in self._recorders), *self.learn.metrics]:
+            for metric in self.metrics:
                 if type(metric).accumulate is AvgLoss.accumulate:
                     stack.enter_context(overridden(metric, accumulate=partial(self._accumulate_loss, metric)))
             yield

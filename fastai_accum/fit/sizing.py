@@ -47,8 +47,8 @@ class Sizing:
         "Wrap the work on `batch`."
         return nullcontext()
 
-    def shrink(self, size: int) -> None:
-        "`size` ran out of memory."
+    def shrink(self, size: int, refusal: str = "") -> None:
+        "`size` ran out of memory, with this error message."
 
     def went_over(self, size: int) -> None:
         "`size` was stopped at a budget."
@@ -79,9 +79,9 @@ class AutoSizing(Sizing):
     def choose(self, batch: Batch, trial: Trial) -> int:
         return int(min(self._fails if self._fails == math.inf else (self._works + self._fails) // 2, batch.samples))
 
-    def shrink(self, size: int) -> None:
+    def shrink(self, size: int, refusal: str = "") -> None:
         if size == 1:
-            raise torch.OutOfMemoryError(f"Out of memory with one sample at a time. {WHAT_TO_TRY}")
+            raise torch.OutOfMemoryError(f"Out of memory with one sample at a time. {WHAT_TO_TRY}\n{refusal}".strip())
         self._fails = size
         if self._works >= size:  # it worked on shorter samples, or before the optimizer had its state
             self._works = size // 2

@@ -63,6 +63,7 @@ class Source:
         self.runner, self.learn, self.replicas, self.chunk = runner, runner.learn, runner.replicas, chunk
         self.splits = chunk is not None or self.replicas.count > 1  # whether a window can have several parts
         self.window: Window | None = None
+        self.closes_window = False  # whether the batch that is running is known to
         self._chunks_per_batch = 1
         self._changes: AttributeChanges | None = None
 
@@ -85,13 +86,26 @@ class Source:
         "Given what this process has put into the window."
         return True
 
+    def knows_its_end(self) -> bool:
+        "Whether `will_be_full` can tell. All processes answer alike."
+        return True
+
+    def will_be_full(self, batches: int) -> bool:
+        "After so many `batches`, whatever they hold."
+        return True
+
     def room(self) -> float:
         "The bytes that may be held for a whole batch."
         return free_memory(self.runner.device) / 2
 
     def open(self) -> None:
         "A window begins."
-        feed = Feed(lambda *size: self.capacity(*size) * self._chunks_per_batch, self.room, None, self.counts_tokens)
+        feed = Feed(
+            lambda *size: self.capacity(*size) * self._chunks_per_batch,
+            self.room,
+            counts_tokens=self.counts_tokens,
+            is_last=(lambda _: self.closes_window) if self.knows_its_end() and self.chunk is None else None,
+        )
         self.window = OnePass(self.runner, feed) if self.splits else General(self.runner)
 
     def close(self, stepped: bool = False) -> None:

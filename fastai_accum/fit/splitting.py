@@ -21,10 +21,10 @@ from ..batch.rows import Batch
 from ..distributed.ddp import unwrapped
 from ..distributed.replicas import Replicas, Setback
 from .attempts import Attempts, CancelledElsewhere
-from .budgeting import BudgetSizing, NoRoom
+from .budgeting import BudgetSizing, FreeMemorySizing, NoRoom
 from .large_batch import Collected, LargeBatch, Split
 from .parts import Parts
-from .sizing import AutoSizing, MakeSizing, Sizing, TokenSizing
+from .sizing import MakeSizing, Sizing, TokenSizing
 from .source import Source
 from .trimming import Trimming
 from ..loss.stock import loss_setting
@@ -62,7 +62,9 @@ class SplitOptions:
             return TokenSizing(self.n_tokens)
         if given:
             return given(runner)
-        return Sizing(self.size) if self.size else BudgetSizing(runner, self.memory) if self.memory else AutoSizing()
+        if self.size:
+            return Sizing(self.size)
+        return BudgetSizing(runner, self.memory) if self.memory else FreeMemorySizing(runner)
 
     @property
     def demands_general(self) -> str | None:
@@ -259,7 +261,13 @@ class Splitting(Source):
         runner, collected = self.runner, Collected(self.runner, large, batches)
         may_redo = self.options.whole_loss is None
         feed = Feed(
-            lambda samples, _: large.whole.samples / samples, self.room, self._start, False, may_redo, collected.note
+            lambda samples, _: large.whole.samples / samples,
+            self.room,
+            self._start,
+            may_redo=may_redo,
+            after_loss=collected.note,
+            # The others would wait for ever for a process that ran out of memory in the middle of averaging.
+            is_last=None if self._sizing().adapts else lambda index: index == len(batches) - 1,
         )
         window = self.window = OnePass(runner, feed)
         for batch in batches:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..batch.axes import SentRows
 from ..batch.nests import tensors_in
 from ..batch.padding import Sequences, count_positions, covering, pack
 from ..batch.rows import Batch, micro_batch_sizes, slices
@@ -70,7 +71,9 @@ class Trimming:
         groups = slices(micro_batch_sizes(len(order), size, self.runner.batchnorm.has_stock_layers))
         if self.n_tokens:
             groups = pack([spans[row] for row in order], self.n_tokens)
-        return [large.micro_batch(order[group], covering(spans[row] for row in order[group])) for group in groups]
+        sent = torch.tensor(order, device=self.runner.device)
+        rows = [SentRows(order[group], sent[group]) for group in groups]
+        return [large.micro_batch(each, covering(spans[row] for row in each)) for each in rows]
 
     def _ignored(self) -> list[int]:
         objective = self.runner.objective
@@ -144,14 +147,14 @@ class Trimming:
         "Whether they give the same, and which dimensions of which tensors of the prediction were cut."
         (pred, loss), (long_pred, long_loss) = (self._look(batch, with_loss) for batch in (short, long))
         pairs = [(glimpse(a), glimpse(b)) for a, b in zip(tensors_in(pred), tensors_in(long_pred), strict=True)]
-        autocast = self.runner.autocast
+        lowered = self.runner.lowered
         dims = [
             (index, dim) for index, (a, b) in enumerate(pairs) for dim in range(a.ndim) if a.shape[dim] != b.shape[dim]
         ]
-        same = all(agree(a, b, autocast) for a, b in pairs if a.shape == b.shape)
+        same = all(agree(a, b, lowered) for a, b in pairs if a.shape == b.shape)
         if not with_loss:  # a loss over the whole batch needs every position
             return same and not dims, dims
-        same = same and loss.totals.keys() == long_loss.totals.keys() and agree(loss.value, long_loss.value, autocast)
+        same = same and loss.totals.keys() == long_loss.totals.keys() and agree(loss.value, long_loss.value, lowered)
         return same and all(agree(count, long_loss.totals[key]) for key, count in loss.totals.items()), dims
 
     def set_aside(self, reason: str) -> None:

@@ -183,8 +183,9 @@ class WindowLoss(Tally):
 class GradientWeights(Tally):
     "Weighs each micro-batch's terms by their share of the window's forecast denominators."
 
-    def __init__(self, forecast: dict[Key, float]) -> None:
+    def __init__(self, forecast: dict[Key, float], processes: int = 1) -> None:
         super().__init__()
+        self.processes = processes  # averaging divides by them, so a right forecast then leaves nothing to correct
         self.forecast: dict[Key, Count] = {**forecast, SUMS: 1}
 
     def weigh(
@@ -200,14 +201,19 @@ class GradientWeights(Tally):
                 self.forecast[key] = count * window_to_batch
             elif key != SUMS and len(self.forecast) <= len(terms):
                 window_to_batch = self.forecast[key] / count  # a new term then starts in proportion to this one
-            weighted.append(term.times(count / self.forecast[key]))
+            weighted.append(term.times(count / (self.forecast[key] / self.processes)))
         return total(weighted) if weighted else None
 
-    def correction(self, totals: dict[Key, float]) -> tuple[float, bool]:
+    def only_forecast(self) -> tuple[Key, float] | None:
+        "If there is a single term, and its forecast is a plain number."
+        key, *others = self.totals
+        return None if others or isinstance(count := self.forecast[key], Tensor) else (key, count)
+
+    def correction(self, totals: dict[Key, float], is_averaged: bool = False) -> tuple[float, bool]:
         "The factor that the summed gradient lacks, and whether it is right for every term."
         # The other terms left no gradient here.
-        own = [key for key, count in self.read_totals().counts.items() if count or key in self.guards]
-        first, *others = [float(self.forecast[key]) / totals[key] for key in own] or [1.0]
+        own = [key for key, count in self.read_totals().counts.items() if count or key in self.guards or is_averaged]
+        first, *others = [float(self.forecast[key]) / totals[key] / self.processes for key in own] or [1.0]
         dtypes = [count.dtype for count in self.totals.values() if isinstance(count, Tensor)]
         rounding = 4 * max(torch.finfo(dtype).eps for dtype in [torch.float64, *dtypes])
         return first, all(abs(other - first) <= rounding * abs(first) for other in others)

@@ -18,10 +18,11 @@ from fastai.learner import Learner
 from fastcore.basics import noop
 
 from ..batchnorm.layers import batchnorm_layers
+from ..fit.ledger import usable_memory
 from ..fit.sizing import Sizing
 from .placing import Placed, profile_of
 from .scouting import FEW, Expedition, Scout, WithSizing, cuts_padding, even_sizes
-from .survey import TRAINING, VALIDATION, Survey, usable_memory
+from .survey import TRAINING, VALIDATION, Survey
 from ..model.placement import Profile, Segment
 from ..plain.meter import unless_out_of_memory
 

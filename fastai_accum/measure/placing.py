@@ -14,9 +14,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import nn
 
+from ..fit.ledger import usable_memory
 from ..fit.plan import Plan
 from ..fit.stages import WindowCallback
-from .survey import Survey, usable_memory
+from .survey import Survey
 from .understudy import understudy
 from ..model.placement import Profile, Segment, checkpointed
 from ..plain.budget import show_bytes, show_need

@@ -22,7 +22,6 @@ from ..fit.stages import WindowCallback
 from .understudy import understudy
 from ..model.moving_state import ParameterGuard
 from ..plain.determinism import EqualNoise
-from ..plain.devices import device_of
 from ..plain.problems import Warnings
 from ..plain.snapshot import RandomState, Snapshot
 from ..plain.upstream import DisableTorchFunction
@@ -37,7 +36,7 @@ _STEP = 0.01  # of the weights' length
 def _weights_put_back(learn: Learner, callbacks: Sequence[Callback]) -> Iterator[dict[Tensor, Tensor]]:
     "Those of the model, and of any other that a callback keeps."
     users = [callback for callback in callbacks if not isinstance(callback, WindowCallback)]
-    modules = Snapshot(device_of(learn.model), learn.model, code=[learn.loss_func, *users]).modules
+    modules = Snapshot(learn.model, code=[learn.loss_func, *users]).modules
     parameters = [
         *(p for module in modules for p in module.parameters(recurse=False)),
         *(optimized(learn.opt) if learn.opt else []),
@@ -114,9 +113,9 @@ class Rehearsal:
 
     def _one_batch(self, twin: Any, run: Callable[[int, Any], None], index: int, batch: Any) -> None:
         self._batches.append(index)
-        random_state, noise = RandomState(device_of(twin.model)), _NotingPrecision(self.dtypes)
+        random_state, noise = RandomState(), _NotingPrecision(self.dtypes)
         try:
-            with noise, torch.compiler.set_stance("force_eager"):
+            with noise:
                 run(index, batch)
         finally:
             self.has_noise, self.is_random = (

@@ -91,12 +91,14 @@ def _borrowed(learn: Learner, callbacks: Iterable[Callback], lends_gradients: bo
     device = parameters[0].device
     autocast = autocast_dtype(device)
     try:
-        with leaving_no_trace(
-            device,
-            learn.model,
-            code=[learn.loss_func, *callbacks],
-            shallow=[learn],
-            spared=[g for g in gradients if g is not None],
+        with (
+            torch.compiler.set_stance("force_eager"),
+            leaving_no_trace(
+                learn.model,
+                code=[learn.loss_func, *callbacks],
+                shallow=[learn],
+                spared=[g for g in gradients if g is not None],
+            ),
         ):
             for parameter in parameters:
                 parameter.grad = parameter.grad if parameter.grad in lent else None

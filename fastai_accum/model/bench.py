@@ -64,7 +64,7 @@ class Bench:
                 stack.enter_context(swapped(norm, forward=lambda x, *_, **__: x.clone()))
             self._initialise(batch, hooks)
             stack.enter_context(_without_zeros(module))
-            self._start, self._guard = Snapshot(self.device, code=[module, *hooks]), ParameterGuard(module)
+            self._start, self._guard = Snapshot(code=[module, *hooks]), ParameterGuard(module)
             self._before = read_state(module)
             stack.callback(self.start_again)
             yield
@@ -73,7 +73,7 @@ class Bench:
         "Lazy layers must get their real weights, which they would not under `EqualNoise`."
         lazy = [layer for layer in self.module.modules() if isinstance(layer, nn.modules.lazy.LazyModuleMixin)]
         if lazy:
-            with leaving_no_trace(self.device, self.module, code=hooks), torch.no_grad(), ExitStack() as stack:
+            with leaving_no_trace(self.module, code=hooks), torch.no_grad(), ExitStack() as stack:
                 for layer in lazy:
                     stack.enter_context(swapped(layer, training=False))
                 self.call(map_tensors(torch.clone, batch.xb))
@@ -96,7 +96,7 @@ class Bench:
             core.reset()
         run = self._run = Run(dtypes={autocast_dtype(self.device)})
         xb = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), batch.xb)
-        given, random_state = {tensor: version(tensor) for tensor in tensors_in(xb)}, RandomState(self.device)
+        given, random_state = {tensor: version(tensor) for tensor in tensors_in(xb)}, RandomState()
         torch.clear_autocast_cache()
         with trial_mode(self.saves_tensors), self._guard, EqualNoise():
             run.result = sketches_of(self.call(xb), by_row=True)

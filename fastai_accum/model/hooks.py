@@ -33,7 +33,7 @@ def _is_linear(hook: Callable[[Tensor], Tensor | None], parameter: Tensor) -> bo
         result = hook(gradient := gradient.clone())
         return gradient if result is None else result
 
-    with leaving_no_trace(parameter.device, code=[hook]), torch.no_grad():
+    with leaving_no_trace(code=[hook]), torch.no_grad():
         gradient, sizes = torch.randn_like(parameter), [1e-3, 1e3] if parameter.element_size() < 4 else [1e-8, 1e8]
         unit = hooked(gradient)
         return all(agree(hooked(gradient * size) / size, unit) for size in [-1.0, *sizes])

@@ -16,7 +16,7 @@ from .blocks import count_parameters
 from .samples import Samples
 from .sketches import gap_between
 from ..plain.meter import is_out_of_memory
-from ..plain.tolerances import tolerance
+from ..plain.tolerances import rounds_to, tolerance
 
 # %% ../../nbs/model/11_meetings.ipynb #92e6a19b
 def _gaps(first: list[Run], second: list[Run], side: str) -> dict[nn.Module, float]:
@@ -63,7 +63,9 @@ def find_meeting(bench: Bench, samples: Samples, whole: Run, parts: list[Run]) -
     allowed, place = tolerance(*whole.dtypes).loss, None
     if parts and not any(run.is_random for run in (whole, *parts)):
         place = _meeting_place(bench.module, [whole], parts, allowed)
-        if place is None or _meeting_place(bench.module, [whole], parts, allowed**0.5) is not None:
+        # Kernels for other shapes round otherwise, so a small gap is put to runs of one shape.
+        sure = tolerance(*whole.dtypes, None if place is None else rounds_to(bench.module)).loss ** 0.5
+        if place is None or _meeting_place(bench.module, [whole], parts, sure) is not None:
             return place, []
     runs = try_runs(bench, samples.regrouped())
     return _meeting_place(bench.module, runs[:2], runs[2:], allowed) if runs else place, runs

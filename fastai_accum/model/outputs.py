@@ -19,7 +19,6 @@ from ..batch.nests import map_leaves, tensors_in
 from ..batch.rows import Batch, take_samples
 from ..batchnorm.window import WindowBatchNorm
 from ..plain.determinism import NoDropout, trial_mode
-from ..plain.devices import device_of
 from ..plain.meter import is_out_of_memory
 from ..plain.snapshot import leaving_no_trace
 from ..plain.tolerances import agree
@@ -90,7 +89,7 @@ class Outputs:
             return self._known.setdefault(form, Axis(0, ndim=output.ndim))
         if first_stray(batch.axes[0]):  # no other number of samples can be taken from it
             return self._known.setdefault(form, axes_by_size([output], [batch.samples]))
-        with leaving_no_trace(device_of(module), module), self._batchnorm.aside(module), trial_mode():
+        with leaving_no_trace(module), self._batchnorm.aside(module), trial_mode():
             try:
                 axes = find_axes(output, batch.samples, lambda rows: call(take_samples(batch, rows).xb))
             except Exception as error:  # it may take nothing but real batches

@@ -7,6 +7,7 @@ __all__ = ['Recomputed']
 
 # %% ../../nbs/model/01_recompute.ipynb #2089a353
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ..batch.nests import is_opaque, leaves_in, map_tensors, tensors_in
 from ..loss.trace import untraced
 from ..plain.determinism import IN_TRIAL
+from ..plain.devices import active_autocasts
 from ..plain.snapshot import Snapshot, leaving_no_trace
 from ..plain.upstream import version
 
@@ -49,9 +51,8 @@ class Recomputed:
         if not torch.is_grad_enabled() or IN_TRIAL.get():
             return function(*args, **kwargs)
         tensors, copies_inputs = tensors_in((args, kwargs)), self._changes_inputs
-        device = tensors[0].device if tensors else torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        objects = _objects_in((args, kwargs))
-        start, versions = Snapshot(device, *self.modules, shallow=objects), list(map(version, tensors))
+        objects, autocasts = _objects_in((args, kwargs)), active_autocasts()
+        start, versions = Snapshot(*self.modules, shallow=objects), list(map(version, tensors))
         # The first run gets the caller's own tensors, so that the caller sees any change to them as before.
         first_run = [(args, kwargs)]
         saved = map_tensors(_saved_copy if copies_inputs else lambda tensor: tensor, (args, kwargs))
@@ -65,7 +66,9 @@ class Recomputed:
                 raise RuntimeError(
                     "The input of a checkpointed part was later changed in place. Make that change out of place."
                 )
-            with leaving_no_trace(device, *self.modules, shallow=objects):
+            with leaving_no_trace(*self.modules, shallow=objects), ExitStack() as stack:
+                for kind, dtype in autocasts.items():  # torch would go by the arguments, and take none for CUDA
+                    stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
                 start.restore()
                 positional, named = map_tensors(torch.clone, saved) if copies_inputs else saved
                 return function(*positional, **named)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch.nests import tensors_in
@@ -22,7 +23,7 @@ class Sketch(NamedTuple):
     "Of one tensor."
 
     shape: torch.Size
-    squares: Tensor  # summed over all dimensions but the last
+    squares: Tensor  # summed over all dimensions but the last, which is folded if it is long
     by_row: Tensor | None = None  # the same for the first, where the order of the rows matters
 
 # %% ../../nbs/model/08_sketches.ipynb #98a7ad3d
@@ -31,6 +32,16 @@ def _is_dense(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested:
         return False
     return tensor.nbytes <= max(2**28, tensor.untyped_storage().nbytes())
+
+# %% ../../nbs/model/08_sketches.ipynb #ed42e22c
+_LONGEST = 256
+
+# %% ../../nbs/model/08_sketches.ipynb #c9644f10
+def _folded(squares: Tensor) -> Tensor:
+    "A sketch is kept for every layer and run. Of long signals in few channels, those would outweigh a micro-batch."
+    if squares.numel() <= _LONGEST:
+        return squares
+    return F.pad(squares, (0, -len(squares) % _LONGEST)).view(-1, _LONGEST).sum(0)
 
 # %% ../../nbs/model/08_sketches.ipynb #b7f404c3
 def sketches_of(nest: Any, by_row: bool = False) -> list[Sketch]:
@@ -43,7 +54,7 @@ def sketches_of(nest: Any, by_row: bool = False) -> list[Sketch]:
         return [
             Sketch(
                 tensor.shape,
-                squares(tensor, range(tensor.ndim - 1)),
+                _folded(squares(tensor, range(tensor.ndim - 1))),
                 squares(tensor, range(1, tensor.ndim)) if by_row and tensor.ndim > 1 else None,
             )
             for tensor in (each.detach().as_subclass(Tensor) for each in floats)
@@ -59,7 +70,7 @@ def _gap_of_sums(sides: Sequence[Sequence[Sketch]]) -> float | None:
     "None if the two sides do not hold equally many numbers."
     if len({sum(sketch.shape.numel() for sketch in side) for side in sides}) > 1 or not all(sides):
         return None
-    is_alike = len({sketch.squares.shape for side in sides for sketch in side}) == 1
+    is_alike = len({sketch.shape[1:][-1:] for side in sides for sketch in side}) == 1
     return _gap(*(total([each.squares if is_alike else each.squares.sum() for each in side]) for side in sides))
 
 # %% ../../nbs/model/08_sketches.ipynb #f384617f

@@ -31,7 +31,7 @@ from ..plain.budget import bytes_in, show_bytes
 from ..plain.determinism import own_graph
 from ..plain.devices import autocast_dtype, device_of, free_memory
 from ..plain.graphs import leaves_behind
-from ..plain.snapshot import Snapshot, leaving_no_trace
+from ..plain.snapshot import RandomState, Snapshot, leaving_no_trace
 from ..plain.upstream import backward_fills_grad
 
 # %% ../../nbs/model/15_split_call.ipynb #09604282
@@ -83,10 +83,11 @@ class SplitCall:
     def __init__(self, splitter: Splitter, module: nn.Module, call: Callable[[Any], Any], batches: list[Batch]) -> None:
         self.splitter, self.module, self.call, self.batches = splitter, module, call, batches
         self.device, self.scope = device_of(module), splitter.calls
-        self.autocast, self.start = autocast_dtype(self.device), Snapshot(self.device, module)
+        self.autocast, self.start = autocast_dtype(self.device), Snapshot(module)
         # For each micro-batch: its output's axes, its scalars' proof, and which of its results have a graph.
         # The proof is None if each scalar is its own single term, which spares the second run the full trace.
         self._runs: list[tuple[Any, Proof | None, list[bool]]] = []
+        self._random_states: dict[int, RandomState] = {}
         self.parameters: list[Tensor] = [parameter for parameter in module.parameters() if parameter.requires_grad]
         # A hook must be shown the whole gradient, and only if there is one. So then it is noted which ones have any.
         self._reached: set[Tensor] | None = set() if any(map(has_users_hook, self.parameters)) else None
@@ -111,7 +112,7 @@ class SplitCall:
 
         @contextmanager
         def aside() -> Iterator[None]:
-            with leaving_no_trace(self.device, self.module), self.splitter.batchnorm.aside(self.module):
+            with leaving_no_trace(self.module), self.splitter.batchnorm.aside(self.module):
                 yield
 
         return self.splitter.proofs.find(traced, Trials(aside, run), batch.samples, 0) if traced.terms else Proof()
@@ -121,6 +122,7 @@ class SplitCall:
         splitter, batch = self.splitter, self.batches[index]
         if index:
             self._moving.restore()
+        self._random_states[index] = RandomState()  # a trial in between would put cuDNN's state out of step
         with splitter.running(index, self.scope):
             with _dropping_graph(self.module):
                 output, trace = self._run(batch, batch.xb)
@@ -193,7 +195,7 @@ class SplitCall:
         if keeps_graph or self._reached is not None or not backward_fills_grad():
             sums = [None] * len(self.parameters)
         found: list[Tensor | None] = []
-        with leaving_no_trace(self.device, self.module):
+        with leaving_no_trace(self.module):
             self.start.restore()
             if self.scope is not None:
                 self.splitter.batchnorm.begin_replay(len(self.batches), self.scope)
@@ -202,6 +204,7 @@ class SplitCall:
                 inputs = [each.view_as(each) if keeps_graph else each.detach().requires_grad_() for each in inputs]
                 own = list(islice(remaining_gradients, sum(self._runs[index][2])))
                 self._moving.restore()
+                self._random_states[index].restore()
                 with self.splitter.running(index, self.scope):
                     found += self._second_run(index, inputs, own, sums, keeps_graph)
         return found + (sums or [None] * len(self.parameters))

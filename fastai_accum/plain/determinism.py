@@ -98,8 +98,7 @@ class EqualNoise(NoDropout):
         if name not in _DRAWS or is_new_weight or self.draws >= _MOST_DRAWS:
             return super().call(func, args, kwargs)
         self.draws += 1
-        device = next((each.device for each in args if isinstance(each, Tensor)), kwargs.get("device") or "cpu")
-        state = RandomState(torch.device(device))
+        state = RandomState()
         drawn = func(*args, **{**kwargs, "generator": None} if "generator" in kwargs else kwargs)
         state.restore()
         with torch.no_grad():

@@ -10,7 +10,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -111,8 +111,11 @@ def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float
         before = torch.cuda.memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
     try:
-        is_counted = in_detail or ceiling < math.inf or not is_cuda
-        with _StorageCounter(usage, device, in_detail, ceiling) if is_counted else nullcontext():
+        with ExitStack() as stack:
+            if in_detail or ceiling < math.inf or not is_cuda:
+                # The compiler skips code under a mode anyway, and torch 2.6 would then skip it for good.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(_StorageCounter(usage, device, in_detail, ceiling))
             yield usage
     finally:
         usage.alive.clear()
@@ -120,13 +123,23 @@ def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float
             usage.current = torch.cuda.memory_allocated(device) - before
             usage.peak = torch.cuda.max_memory_allocated(device) - before
 
+# %% ../../nbs/plain/05_meter.ipynb #578d6017
+_REFUSALS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",  # a CPU under Windows
+    "Invalid buffer size",  # MPS
+    "ALLOC_FAILED",  # cuBLAS, and cuDNN 8
+    "ALLOCATION_FAILED",  # cuDNN 9
+    "CUDNN_STATUS_NOT_SUPPORTED",  # no algorithm's workspace fits, as a rule
+)
+
 # %% ../../nbs/plain/05_meter.ipynb #acdbd3cd
 def is_out_of_memory(error: BaseException) -> bool:
     "Whether `error` is an allocator's refusal. Only CUDA's has a class of its own."
-    refusals = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(text in str(error) for text in refusals)
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _REFUSALS)
 
 # %% ../../nbs/plain/05_meter.ipynb #6acd1d53
 class unless_out_of_memory:

@@ -30,6 +30,7 @@ from torch.utils.data import Dataset
 
 from .attributes import own_attributes
 from .budget import show_bytes
+from .devices import accelerator
 from .problems import AccumulationWarning
 from .upstream import DisableTorchFunction, count_forward_hooks, registries, version
 
@@ -43,34 +44,45 @@ def _shared(name: Any, state: Any) -> Any:
         _LATEST[name] = state
     return _LATEST[name]
 
-# %% ../../nbs/plain/08_snapshot.ipynb #2a02a6c5
+# %% ../../nbs/plain/08_snapshot.ipynb #678ae3f3
+def _accelerators() -> list[torch.device]:
+    kind = accelerator()
+    return (
+        []
+        if kind is None
+        else [torch.device(kind.type, i) for i in range(torch.get_device_module(kind).device_count())]
+    )
+
+# %% ../../nbs/plain/08_snapshot.ipynb #654a6e7e
 class RandomState:
-    "The state of Python's, NumPy's and torch's generators, on the CPU and on `device`."
+    "The state of Python's, NumPy's and torch's generators: the CPU's and every accelerator's, or `only` one's."
 
-    __slots__ = ("_device", "_numpy", "_python", "_torch")
+    __slots__ = ("_devices", "_numpy", "_python", "_torch")
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, only: torch.device | None = None) -> None:
         numpy: Any = np.random.get_state()
-        self._device, self._numpy = device, _shared("numpy", (numpy[0], numpy[1].tobytes(), *numpy[2:]))
+        self._numpy = _shared("numpy", (numpy[0], numpy[1].tobytes(), *numpy[2:]))
         self._python = _shared("python", marshal.dumps(random.getstate(), 2))  # an eighth of the tuple's size
+        self._devices = tuple(_accelerators() if only is None else [only] * (only.type != "cpu"))
         states = [torch.get_rng_state()]
-        if device.type != "cpu":
+        for device in self._devices:
             states.append(torch.get_device_module(device).get_rng_state(device))
+            torch.get_device_module(device).set_rng_state(states[-1], device)
         self._torch = [_shared(index, state.numpy().tobytes()) for index, state in enumerate(states)]
 
     def has_moved(self) -> bool:
         "Whether anything has been drawn since."
-        now = RandomState(self._device)
-        return (self._python, self._numpy, self._torch) != (now._python, now._numpy, now._torch)
+        now = RandomState()
+        return (self._python, self._numpy, self._torch) != (now._python, now._numpy, now._torch[: len(self._torch)])
 
-    def restore(self, device: torch.device | None = None) -> None:
-        "`device` is for a state that came from another process."
+    def restore(self, only: torch.device | None = None) -> None:
+        "`only` takes the place of the one that it was taken for, in another process."
         random.setstate(marshal.loads(self._python))
         np.random.set_state((self._numpy[0], np.frombuffer(self._numpy[1], np.uint32).tolist(), *self._numpy[2:]))
-        on_cpu, *on_device = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self._torch)
+        on_cpu, *others = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self._torch)
         torch.set_rng_state(on_cpu)
-        for state in on_device:
-            torch.get_device_module(device or self._device).set_rng_state(state, device or self._device)
+        for device, state in zip([only] if only else self._devices, others, strict=False):
+            torch.get_device_module(device).set_rng_state(state, device)
 
 # %% ../../nbs/plain/08_snapshot.ipynb #6a99b445
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -118,14 +130,13 @@ class Snapshot:
 
     def __init__(
         self,
-        device: torch.device,
         *models: nn.Module,
         code: Sequence[Any] = (),  # losses, callbacks and hooks, whose closures, classes and globals are followed too
         shallow: Sequence[Any] = (),  # lists, and objects whose attributes are put back, but not looked into
         spared: Sequence[Tensor] = (),  # tensors to leave alone, under whatever name they are found
         skipped: Sequence[nn.Module] = (),  # modules to leave alone
     ) -> None:
-        self._random = RandomState(device)
+        self._random = RandomState()
         self._containers: list[tuple[Any, Any, Any]] = [
             (None, each, list(each)) if isinstance(each, list) else (None, vars(each), dict(vars(each)))
             for each in shallow
@@ -275,9 +286,9 @@ def _rewrite(tensor: Tensor, old_version: int, saved: Tensor | None) -> None:
 
 # %% ../../nbs/plain/08_snapshot.ipynb #396911f6
 @contextmanager
-def leaving_no_trace(device: torch.device, *models: nn.Module, **options: Any) -> Iterator[Snapshot]:
+def leaving_no_trace(*models: nn.Module, **options: Any) -> Iterator[Snapshot]:
     "Take a snapshot, and restore it on the way out."
-    snapshot = Snapshot(device, *models, **options)
+    snapshot = Snapshot(*models, **options)
     try:
         yield snapshot
     finally:

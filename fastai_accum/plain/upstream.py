@@ -8,8 +8,8 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
            'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'own_call',
-           'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
-           'is_saved_buffer', 'gradient_hooks', 'FunctionMode']
+           'is_compiled', 'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
+           'is_saved_buffer', 'gradient_hooks', 'communication_hooks', 'FunctionMode']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
@@ -104,6 +104,11 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
     call: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or module._call_impl
     return call
 
+# %% ../../nbs/plain/01_upstream.ipynb #8437eabd
+def is_compiled(module: nn.Module) -> bool:
+    "By `torch.compile(module)` or `module.compile()`."
+    return "_orig_mod" in module._modules or hasattr(vars(module).get(CALL_OVERRIDE), "_torchdynamo_orig_callable")
+
 # %% ../../nbs/plain/01_upstream.ipynb #1f6513cb
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
@@ -136,6 +141,16 @@ def is_saved_buffer(module: nn.Module, name: str) -> bool:
 def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     "The hooks that see each gradient as it arrives, and those that see `.grad` afterwards."
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+# %% ../../nbs/plain/01_upstream.ipynb #632c3da0
+def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:
+    "Each hook of a `DistributedDataParallel`, with its state."
+    if not hasattr(wrapper, "_comm_hooks"):
+        raise ValueError(
+            f"torch {torch.__version__} does not tell a DistributedDataParallel's communication hooks, so they would "
+            "be lost. Upgrade fastai_accum, or use an earlier torch."
+        )
+    return list(wrapper._comm_hooks)
 
 # %% ../../nbs/plain/01_upstream.ipynb #da857710
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -88,7 +88,7 @@ def check_window(runner: Runner, start: Snapshot, kept: Sequence[Kept]) -> list[
                 parts.add(each.proof.weigh(traced, each.batch.samples)[0][0], each.batch.samples)
         loss = whole.scalars[0].reshape(())
         expected, sent = _gradients([loss, parts.value])
-    allowed = tolerance(*whole.trace.dtypes, runner.autocast).loss
+    allowed = tolerance(*whole.trace.dtypes, runner.lowered).loss
     gaps = [((parts.value - loss).abs(), parts.magnitude), ((sent - expected).norm(), expected.norm())]
     adds_up = not loss.isfinite() or all(gap <= allowed * size for gap, size in gaps)
     return [scalar.detach() for scalar in whole.scalars[1:]] if adds_up else None

@@ -78,7 +78,7 @@ class General(Window):
         with swapped(splitter, went_backward=went_backward):
             target_weight = self._run(batch)
             while (
-                start and self._processes and batchnorm.wants_another_pass(runner.autocast or self.parameters[0].dtype)
+                start and self._processes and batchnorm.wants_another_pass(runner.lowered or self.parameters[0].dtype)
             ):
                 self.drop_gradients()
                 start.restore()
@@ -96,7 +96,7 @@ class General(Window):
             whole, output, random_state, processes = self._with_other_processes(batch, output)
             target_weight: Count = 0
             if batch.samples:
-                with leaving_no_trace(runner.device) if random_state else nullcontext():
+                with leaving_no_trace() if random_state else nullcontext():
                     if random_state:
                         random_state.restore(runner.device)
                     reading = read_whole(runner, whole, output)

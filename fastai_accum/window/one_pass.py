@@ -39,13 +39,15 @@ class Feed:
     counts_tokens: bool = False
     may_redo: bool = False  # by the general route
     after_loss: Callable[[int], None] = noop  # told the micro-batch's index, while the learner shows it
+    # Whether the micro-batch of an index is this process's last. None on every process if that is not known in time.
+    is_last: Callable[[int], bool] | None = None
 
 # %% ../../nbs/window/11_one_pass.ipynb #70a4419b
 class _Pass:
     "The sums of one pass over a window."
 
-    def __init__(self, forecast: dict[Key, float], goes_backward: bool) -> None:
-        self.weights, self.goes_backward = GradientWeights(forecast), goes_backward
+    def __init__(self, forecast: dict[Key, float], processes: int) -> None:
+        self.weights, self.goes_backward = GradientWeights(forecast, processes), True
         self.shown = Shown()
 
 # %% ../../nbs/window/11_one_pass.ipynb #2f78d8a1
@@ -63,8 +65,9 @@ class OnePass(Window):
         self._start: Snapshot | None = None
         self._kept: list[tuple[Batch, RandomState | None, Proof, Proof]] | None = []  # None once a replay is ruled out
         self._changes: AttributeChanges | None = None  # since the latest micro-batch that was kept
-        self._pass = _Pass(runner.findings.forecast.forecast, goes_backward=True)
+        self._pass = _Pass(runner.findings.forecast.forecast, runner.replicas.count)
         self._count = 0
+        self._may_overlap = runner.averaging is not None and feed.is_last is not None  # until the processes have voted
         self._casts: dict[Hashable, Tensor] | None = None  # of the weights, under autocast
         self._totals: dict[Key, float] | None = None  # None until the window has settled
 
@@ -104,7 +107,7 @@ class OnePass(Window):
         evidence = self._evidence = self._evidence or self._begin(batch)
         self._moving.restore()
         if self._changes is not None:
-            batch.state, random_state = self._changes.found() + batch.state, RandomState(runner.device)
+            batch.state, random_state = self._changes.found() + batch.state, RandomState()
         casting = nullcontext() if self._casts is None else keeping_casts(self._casts)
         with runner.findings.splitter.running(self._count, scope=0), casting:
             reading, proof, terms = evidence.read(batch, self._samples)
@@ -140,6 +143,8 @@ class OnePass(Window):
         samples, trained = batch.samples * batch.steps, list(filter(_has_gradient, terms[0]))
         weighted = this.weights.weigh(trained, samples, self._expected(batch.samples, tokens))
         if weighted is not None and this.goes_backward:
+            if self._may_overlap and self.feed.is_last and self.feed.is_last(index):
+                weighted = self._overlapping(weighted)
             runner.show(loss_grad=weighted)
             go_backward(runner.learn)
             self.went_backward(samples)
@@ -148,9 +153,24 @@ class OnePass(Window):
         this.shown.add(reading, terms)
         runner.findings.kinds.update(term.kind for term in terms[1])
 
+    def _vote(self, offer: Any) -> bool:
+        "Each process does so once in a window. True if all make the same offer."
+        self._may_overlap = False
+        return set(self.runner.replicas.exchange(offer)) == {offer} != {None}
+
+    def _overlapping(self, loss: Tensor) -> Tensor:
+        "Average during the last backward pass, if every process will need the same correction and no other pass."
+        runner, averaging = self.runner, self.runner.averaging
+        assert averaging is not None
+        is_willing = not (self._may_replay or runner.parts) and averaging.can_overlap(loss, self.parameters)
+        self.has_overlapped = self._vote(self._pass.weights.only_forecast() if is_willing else None)
+        return averaging.along_with(loss) if self.has_overlapped else loss
+
     def settle(self) -> None:
         "Reach a verdict, learn the true denominators, and replay the window as often as it needs."
         runner, replicas, weights = self.runner, self.runner.replicas, self._pass.weights
+        if self._may_overlap:
+            self._vote(None)
         checked = (self._evidence or self._begin(None)).conclude(replicas)
         self._casts = None
         can_replay = self._start is not None and self._kept is not None
@@ -168,14 +188,14 @@ class OnePass(Window):
         if all(can_replay_all):
             if not all(went_backward) or self._is_uneven:
                 self._replay(totals)
-            while runner.batchnorm.wants_another_pass(runner.autocast or self.parameters[0].dtype):
+            while runner.batchnorm.wants_another_pass(runner.lowered or self.parameters[0].dtype):
                 self._replay(totals)
         self.loss, self.reported = self._pass.shown.values(replicas, runner.device, checked)
 
     def _replay(self, totals: dict[Key, float]) -> None:
         runner, kept = self.runner, self._kept or []
         self.drop_gradients()
-        self._pass = _Pass(totals, goes_backward=True)
+        self._pass = _Pass(totals, runner.replicas.count)
         self.begin_pass()
         runner.batchnorm.begin_replay(len(kept))
         if not kept or self._start is None:
@@ -205,7 +225,7 @@ class OnePass(Window):
             self.settle()
         if not self._totals:
             return None
-        correction, fits_every_term = self._pass.weights.correction(self._totals)
+        correction, fits_every_term = self._pass.weights.correction(self._totals, self.has_overlapped)
         if not fits_every_term and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",

@@ -9,6 +9,7 @@ __all__ = ['SHOWN', 'Reading', 'Runner']
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -20,6 +21,7 @@ from ..batch.axes import tensor_axes
 from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch
 from ..batchnorm.window import WindowBatchNorm
+from ..distributed.averaging import Averaging
 from ..loss.origins import BY_CALLBACK, BY_USER
 from ..loss.proof import Proof, Traced
 from ..loss.stock import is_stock, loss_setting
@@ -28,6 +30,7 @@ from ..loss.trace import LossTrace
 from ..plain.attributes import AttributeChanges, set_attributes, swapped
 from ..plain.devices import autocast_dtype, device_of, leave_autocast, resume_autocast
 from ..plain.snapshot import Snapshot
+from ..plain.tolerances import Precision, rounds_to
 from ..plain.upstream import next_graph_number, no_torch_function, version
 from .events import Events
 from .findings import Findings, Part, Route
@@ -80,15 +83,23 @@ class Runner:
         self.learn, self.warnings, self.replicas = objective.learn, objective.warnings, batchnorm.replicas
         self.findings = Findings.new(batchnorm)
         self.parts: list[Part] = []
+        self.averaging: Averaging | None = None  # in a fit on several processes
         self.device = device_of(self.learn.model)
         self.autocast: torch.dtype | None = None  # as the callbacks left it after `before_batch`
+        self._rounds_to = cache(partial(rounds_to, self.learn.model))
 
     def forget_model(self) -> None:
         self.findings, self.device = Findings.new(self.batchnorm), device_of(self.learn.model)
+        self._rounds_to = cache(partial(rounds_to, self.learn.model))
 
     def begin_batch(self) -> None:
         "Call after `before_batch`."
         self.autocast = autocast_dtype(self.device)
+
+    @property
+    def lowered(self) -> Precision:
+        "The arithmetic that takes the place of the weights' own, if any does."
+        return self.autocast or self._rounds_to()
 
     @property
     def route(self) -> Route:
@@ -140,7 +151,7 @@ class Runner:
         code = [learn.loss_func, *callbacks]
         preparing = [each for each, keeps_time, _ in self.events.handlers("before_batch") if not keeps_time]
         shallow = [learn, *(each for each in preparing if each not in callbacks)]
-        return Snapshot(self.device, *models, code=code, shallow=shallow, spared=gradients, skipped=skipped)
+        return Snapshot(*models, code=code, shallow=shallow, spared=gradients, skipped=skipped)
 
     @contextmanager
     def aside(self, keeps_samples_apart: bool = True) -> Iterator[Snapshot]:

@@ -118,7 +118,7 @@ def prove_ahead(runner: Runner, batch: Batch, window: float) -> None:
     # The real run meets any error again, and knows what to do about it.
     with (
         suppress(Exception),
-        leaving_no_trace(runner.device, code=forward_hooks(model)),
+        leaving_no_trace(code=forward_hooks(model)),
         runner.aside(),
         trial_mode(),
         ParameterGuard(model),

@@ -7,7 +7,6 @@ __all__ = ['Shown', 'Window']
 
 # %% ../../nbs/window/10_window.ipynb #d9588a87
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,6 +64,7 @@ class Window(ABC):
         self.loss: Tensor | None = None  # once it has settled, if it has anything to learn from
         self.reported: dict[str, Any] = {}
         self.tokens, self.has_begun = 0, False
+        self.has_overlapped = False  # the processes' averaging, with its last backward pass
 
     @abstractmethod
     def add(self, batch: Batch) -> Count:
@@ -98,7 +98,7 @@ class Window(ABC):
                 "the large batch's. Do that work on .grad in a callback's before_step.",
             )
 
-    def complete(self, is_full: bool, average: Callable[[list[Tensor]], None] | None) -> bool:
+    def complete(self, is_full: bool) -> bool:
         "Make the summed gradient the large batch's. False if the window holds nothing to learn from."
         runner = self.runner
         if (correction := self.correction()) is None or not runner.batchnorm.finish(correction):
@@ -107,8 +107,8 @@ class Window(ABC):
         factor = correction * runner.replicas.count  # averaging will divide by the count
         if factor != 1 and (gradients := self._gradients()):
             multiply_all(gradients, factor)
-        if average:
-            average(self.parameters)
+        if runner.averaging:
+            runner.averaging.finish(self.parameters, self.has_overlapped)
         for part in runner.parts:
             part.gradient_is_complete(self._gradients(), correction, runner.batchnorm.position.loss_scale)
         assert self.loss is not None
