@@ -10,7 +10,7 @@ from functools import partial
 import timm
 import torch
 from common import accuracy, loader, over_seeds, quiet_learner, table
-from fastai.basics import Adam, Callback
+from fastai.basics import Adam
 from models import fashion_mnist, in_colour
 from torch import nn
 
@@ -18,7 +18,7 @@ from fastai_accum import AccumulateBatchNorm, AccumulateGradients
 
 WAYS = {
     "real batch": (32, lambda: []),
-    "frozen statistics": (32, lambda: [Callback(before_train=lambda self: self.learn.model.eval())]),
+    "frozen statistics": (32, lambda: [AccumulateBatchNorm(freeze=True)]),
     "sliding, micro-batch 2": (2, lambda: [AccumulateGradients(32), AccumulateBatchNorm()]),
     "stock BatchNorm, micro-batch 2": (2, lambda: [AccumulateGradients(32)]),
 }

@@ -7,19 +7,33 @@ __all__ = ['AccumulateBatchNorm']
 
 # %% ../nbs/04_accumulate_batchnorm.ipynb #cdb40837
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from weakref import WeakSet
 
 from fastai.callback.core import Callback
+from torch import nn
 
+from .batchnorm.frozen import has_trained_statistics, statistics_frozen
+from .batchnorm.layers import batchnorm_layers
 from .batchnorm.window import BatchNormOptions
+from .distributed.ddp import unwrapped
+from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.stages import WindowCallback
 from .plain.problems import whole_number
+from .plain.upstream import BatchNorm
+
+# %% ../nbs/04_accumulate_batchnorm.ipynb #628116a7
+_NEW_LAYERS: WeakSet[nn.Module] = WeakSet()  # whose statistics came from a fit with freeze=True
 
 # %% ../nbs/04_accumulate_batchnorm.ipynb #9fdc6b39
 class AccumulateBatchNorm(WindowCallback):
     "Have the model's BatchNorm layers take their statistics over each window."
 
     _conflicts = ("ParallelTrainer",)
+    _freeze = False  # for exports that lack it
+    _new_layers: tuple[nn.Module, ...] = ()  # an export takes these along
 
     def __init__(
         self,
@@ -27,22 +41,46 @@ class AccumulateBatchNorm(WindowCallback):
         *,
         tol: float | None = None,  # They have settled once a pass changes them by less; None goes on to rounding
         max_passes: int | None = None,  # Stop here anyway, with a warning
+        freeze: bool = False,  # Layers that came with trained statistics keep them, and normalise with them
     ) -> None:
         if not isinstance(exact, bool):
             raise ValueError(
                 f"exact must be True or False, not {exact!r}. The window's size goes to AccumulateGradients."
             )
+        if not isinstance(freeze, bool):
+            raise ValueError(f"freeze must be True or False, not {freeze!r}.")
         if not exact and (tol, max_passes) != (None, None):
             raise ValueError("tol and max_passes limit the replays of exact=True. Add that, or leave them out.")
         if tol is not None and not (isinstance(tol, int | float) and 0 < tol < math.inf):
             raise ValueError(f"tol must be a number above 0, not {tol!r}.")
-        self._exact, self._tol = exact, tol
+        self._exact, self._tol, self._freeze = exact, tol, freeze
         self._max_passes = None if max_passes is None else whole_number("max_passes", max_passes)
         self.passes: list[int] = []  # With `exact=True`, the passes that each update of the latest fit took
 
     def _share(self, is_fit: bool) -> Plan:
         self.passes = [] if is_fit else self.passes
-        return Plan(batchnorm=BatchNormOptions(True, self._exact, self._tol, self._max_passes, self.passes))
+        options = BatchNormOptions(True, self._exact, self._tol, self._max_passes, self.passes)
+        return Plan(batchnorm=options, parts=(self._freezing,) * self._freeze)
+
+    @contextmanager
+    def _freezing(self, loop: Loop) -> Iterator[None]:
+        def layers() -> dict[str, BatchNorm]:
+            return batchnorm_layers(unwrapped(loop.learn.model))
+
+        names = loop.bookmark.keep("frozen statistics", lambda: [k for k, each in layers().items() if each in frozen])
+        trained = set(filter(has_trained_statistics, layers().values())) - {*_NEW_LAYERS, *self._new_layers}
+        frozen: set[BatchNorm] = trained if names is None else {each for k, each in layers().items() if k in names}
+        if layers() and not frozen:
+            loop.warnings.once(
+                "freeze", "No BatchNorm layer came with trained statistics, so all accumulate. Leave freeze=True out."
+            )
+        try:
+            with statistics_frozen(frozen):
+                yield
+        finally:
+            if loop.is_real_fit:
+                self._new_layers = tuple(each for each in layers().values() if each not in frozen)
+                _NEW_LAYERS.update(self._new_layers)
 
     def _for_reference(self, batches: int) -> Callback | None:
-        return self if batches > 1 else None
+        return self if batches > 1 or self._freeze else None

@@ -161,7 +161,8 @@ def _need(learn: Learner) -> Hashable:
 # %% ../nbs/16_budget.ipynb #d4c06353
 _APPROXIMATES = (
     "The batch must be split to keep the budget, so BatchNorm's statistics are estimated over it, which approximates "
-    "the whole batch's update. For an exact one, give a larger budget, or add AccumulateBatchNorm(exact=True)."
+    "the whole batch's update. For an exact one, give a larger budget, or add AccumulateBatchNorm(exact=True). "
+    "To fine-tune, AccumulateBatchNorm(freeze=True) may do better than either."
 )
 
 # %% ../nbs/16_budget.ipynb #7c576073

@@ -92,16 +92,26 @@ class LayerStatistics:
 
     def site(self, layer: BatchNorm, call: int, dtype: torch.dtype) -> Site:
         while len(self.sites) <= call:
-            self.sites.append(Site(_running_moments(layer, dtype), self.position.keeps_rows))
+            self.sites.append(Site(self.prior(layer, dtype), self.position.keeps_rows))
         return self.sites[call]
 
-# %% ../../nbs/batchnorm/01_layers.ipynb #2c7342d4
-def _running_moments(layer: BatchNorm, dtype: torch.dtype) -> Moments | None:
-    "None for a layer that has never seen data."
-    mean, variance = layer.running_mean, layer.running_var
-    if mean is None or variance is None or not (mean.any() & (mean + variance).isfinite().all()):
-        return None
-    return Moments(mean.to(dtype, copy=True), variance.to(dtype, copy=True), 1)
+    def prior(self, layer: BatchNorm, dtype: torch.dtype) -> Moments | None:
+        "None for a layer that has never seen data."
+        mean, variance = layer.running_mean, layer.running_var
+        if mean is None or variance is None or not (mean.any() & (mean + variance).isfinite().all()):
+            return None
+        return Moments(mean.to(dtype, copy=True), variance.to(dtype, copy=True), 1)
+
+    def move(self, layer: BatchNorm, window: Moments) -> None:
+        "Its running statistics, as the large batch would have."
+        mean, variance, tracked = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        if not (layer.training and layer.track_running_stats) or mean is None or variance is None or tracked is None:
+            return
+        tracked += 1
+        momentum = 1 / tracked.to(mean.dtype) if layer.momentum is None else layer.momentum
+        mean.lerp_(window.mean.to(mean.dtype), momentum)
+        if window.size > 1:
+            variance.lerp_((window.variance * (window.size / (window.size - 1))).to(variance.dtype), momentum)
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #ee15d6df
 def uses_batch_statistics(layer: BatchNorm) -> bool:
