@@ -435,3 +435,14 @@ def test_a_frozen_model_is_told_what_unfreezing_will_need(capsys):
     assert learn.bs_find("5MB") > (later := heavy().bs_find("5MB"))
     assert capsys.readouterr().out == f"After unfreezing, the largest batch is {later}.\n"
     assert not learn.model[0].weight.requires_grad
+
+
+def test_a_model_that_the_loss_runs_on_small_targets_never_sees_the_whole_window():
+    teacher = nn.Sequential(nn.Embedding(10, 4096), nn.Tanh(), nn.Linear(4096, 3)).requires_grad_(False)
+    ids = torch.randint(10, (128, 32))
+
+    def peak(callback):
+        learn = learner(nn.Embedding(10, 3), (ids, ids), 4, lambda pred, y: F.mse_loss(pred, teacher(y)), [callback])
+        return profiled_peak(lambda: learn.fit(1))
+
+    assert peak(AccumulateGradients(128)) < 1.05 * peak(GradientAccumulation(128))

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from fastcore.basics import noop
 from torch import Tensor, nn
 
+from .allocations import coming_results
 from .problems import names
 from .snapshot import RandomState
 from .upstream import FunctionMode, TorchDispatchMode, tree_leaves, tree_map_only
@@ -127,16 +128,24 @@ def trial_mode(saves_tensors: bool = False) -> Iterator[None]:
         IN_TRIAL.reset(token)
         torch.clear_autocast_cache()  # the weights cast just now cannot go backward
 
+# %% ../../nbs/plain/09_determinism.ipynb #bb37bfa7
+_MOST_REAL_BYTES = 2**20
+
 # %% ../../nbs/plain/09_determinism.ipynb #b9214a4f
 class ShapesOnly(TorchDispatchMode):
-    "While entered, an operation on any tensor of the `meta` device takes its other tensors there too."
+    "While entered, an operation goes to the `meta` device if any of its tensors is there, or its result is large."
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(isinstance(each, Tensor) and each.is_meta for each in tree_leaves((args, kwargs))):
+        devices = {each.device for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        devices |= {kwargs["device"]} if kwargs.get("device") else set()
+        # Small inputs may be noise for a generator, or ids for a teacher, that a loss runs.
+        sizes = (sum(each.nbytes for each in coming_results(func, args, kwargs, device)) for device in devices)
+        if torch.device("meta") in devices or max(sizes, default=0) > _MOST_REAL_BYTES:
+            kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
             kept = 1 if func is torch.ops.aten.index.Tensor else len(args)  # a mask's values decide the shape
             moved, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args[:kept], kwargs))
             args = (*moved, *args[kept:])
