@@ -124,7 +124,7 @@ class _Comparison:
         causes = [message for topic, message in ours.warnings.given.items() if topic != "rounding"]
         causes += self._stock_causes(ours) if self.stock else []
         runner, by_splitting = ours.runner, "load the large batch and use MicroBatch()"
-        if runner and runner.batchnorm.spans_window and not runner.batchnorm.options.exact:
+        if runner and runner.batchnorm.normalising and not runner.batchnorm.options.exact:
             causes.append(
                 "AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them."
             )

@@ -51,9 +51,6 @@ class Backend(_DummyBackendModule):
             self.recurrent_generator = torch.Generator().manual_seed(int(seed))
         return torch.empty(shape).bernoulli_(generator=self.recurrent_generator).to(DEVICE)
 
-    def synchronize(self):
-        _note("sync")
-
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 

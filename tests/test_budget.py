@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from fastai.vision.all import (
     SGD,
     Adam,
+    Callback,
     CategoryBlock,
     DataBlock,
     DataLoaders,
@@ -446,3 +447,10 @@ def test_a_model_that_the_loss_runs_on_small_targets_never_sees_the_whole_window
         return profiled_peak(lambda: learn.fit(1))
 
     assert peak(AccumulateGradients(128)) < 1.05 * peak(GradientAccumulation(128))
+
+
+def test_planning_holds_one_set_of_gradients_beside_a_callback_around_the_loss():
+    model = per_token(depth=1, width=512)
+    learn = tagger(model, sequences(32, 40), cbs=[Callback(after_pred=lambda _: None)], opt=SGD)
+    budget = 3.7 * weights(model).nbytes
+    assert peak_of(learn, lambda: learn.to_budget(budget).fit(1)) <= budget and learn.within_budget.plan.size

@@ -111,13 +111,13 @@ class WindowBatchNorm:
                 )
 
     @property
-    def spans_window(self) -> bool:
-        "Whether any layer normalises with the window's statistics."
-        return any(is_accumulating(layer) and uses_batch_statistics(layer) for layer in self.layers)
+    def normalising(self) -> list[BatchNorm]:
+        "The layers that would normalise with the window's statistics, in training mode."
+        return [layer for layer in self.layers if isinstance(layer, BatchNorm)]
 
     @property
     def needs_replay(self) -> bool:
-        return self.options.exact and self.spans_window
+        return self.options.exact and any(map(uses_batch_statistics, self.normalising))
 
     @property
     def table_bytes(self) -> int:

@@ -248,5 +248,5 @@ def cuts_padding(expedition: Expedition, callbacks: Sequence[Callback], budget: 
 
 # %% ../../nbs/measure/06_scouting.ipynb #acc6d891
 def _now(device: torch.device) -> float:
-    torch.get_device_module(device).synchronize()
+    torch.zeros((), device=device).item()  # waits for that device, whichever is current
     return time.perf_counter()

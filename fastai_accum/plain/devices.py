@@ -21,8 +21,9 @@ def device_of(model: nn.Module) -> torch.device:
 # %% ../../nbs/plain/03_devices.ipynb #1b6c31d3
 def accelerator() -> torch.device | None:
     "The kind of accelerator, once it is in use. Asking an idle one for anything would wake it."
-    if (found := torch.accelerator.current_accelerator()) is None or found.type == "cpu":
+    if not torch.accelerator.is_available():
         return None
+    found = torch.accelerator.current_accelerator()
     backend = torch.get_device_module(found)
     return found if getattr(backend, "is_initialized", backend.is_available)() else None
 

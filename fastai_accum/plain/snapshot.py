@@ -145,10 +145,8 @@ class Snapshot:
         self._tensors: list[tuple[Any, Tensor, int, Tensor | None]] = []
         self._modules: list[tuple[nn.Module, dict[str, Any], int]] = []
         self._others: list[Callable[[], Any]] = []
-        self._seen, self._spared = (
-            {*map(id, shallow), *(id(part) for each in skipped for part in each.modules())},
-            spared,
-        )
+        self._seen = {*map(id, shallow), *(id(part) for each in skipped for part in each.modules())}
+        self._spared = {each.data_ptr() for each in spared if not each.is_sparse}  # which must not be kept alive
         for index, root in enumerate([*models, *code]):
             ignored = _ATOMS if index >= len(models) else _ATOMS | {FunctionType, type}
             pending = [root, None if isinstance(root, nn.Module | FunctionType) else getattr(root, "__dict__", None)]
@@ -208,9 +206,7 @@ class Snapshot:
             # An expanded tensor cannot be written to, by us or by anyone.
             if tensor.requires_grad or tensor.layout != torch.strided or 0 in tensor.stride() or tensor.is_inference():
                 return
-            if most_bytes == math.inf or not any(
-                each.data_ptr() == tensor.data_ptr() for each in self._spared if not each.is_sparse
-            ):
+            if most_bytes == math.inf or tensor.data_ptr() not in self._spared:
                 saved = Tensor.clone(tensor) if tensor.nbytes <= most_bytes else None
                 self._tensors.append((root, tensor, version(tensor), saved))
 
