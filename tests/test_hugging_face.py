@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import subprocess
 import sys
 from functools import partial
@@ -25,10 +26,13 @@ from support import (
     profiled_peak,
     recorded_losses,
     said,
+    weights,
 )
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
-from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, hf_learner
+from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, hf_learner
+from fastai_accum.plain.budget import read_bytes
 
 LANGUAGE = ["causal", "capped", "LoRA", "masked", "sequence to sequence"]
 
@@ -267,3 +271,25 @@ def test_transformers_is_not_imported():
     subprocess.run(
         [sys.executable, "-c", "import sys, fastai_accum; assert 'transformers' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize("name", ["causal", "classification"])
+def test_checkpoints_leave_the_models_own_loss_proved(name):
+    model, items = task(name, 8)
+    verdicts = Watch("after_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
+    ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.0.*"), verdicts]).fit(1)
+    assert "one-pass route, proved" in verdicts.seen[0]
+
+
+def test_the_least_budget_covers_the_sample_with_the_most_targets():
+    model = LlamaForCausalLM(
+        LlamaConfig(vocab_size=6000, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    )
+    ids = torch.randint(6000, (4, 140))
+    batches = [
+        {"input_ids": ids, "labels": ids.where(torch.arange(140) < torch.tensor([[9], [140], [129], [9]]), -100)}
+    ]
+    with pytest.raises(ValueError, match="smallest budget") as refusal:
+        ours(model, batches).to_budget(1)
+    least, learn = re.findall(r"that would is ([\d.]+ \w+)", str(refusal.value))[0], ours(model, batches)
+    assert weights(model).nbytes + profiled_peak(lambda: learn.to_budget(least).fit(1)) <= read_bytes(least)

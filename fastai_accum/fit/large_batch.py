@@ -11,6 +11,7 @@ from itertools import starmap
 from operator import itemgetter
 from typing import Any, TypeAlias
 
+import torch
 import torch.nn.functional as F
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import AvgLoss, Recorder
@@ -21,6 +22,8 @@ from ..batch.joining import axes_by_size, join_in_order
 from ..batch.nests import map_tensors, tensors_in, with_tensors
 from ..batch.padding import Sequences, Spans
 from ..batch.rows import Batch, micro_batch_sizes, slices
+from ..loss.denominators import DEFAULT_IGNORE_INDEX
+from ..loss.terms import total
 from ..model.samples import Samples
 from ..model.state import HiddenState
 from ..plain.budget import bytes_in
@@ -88,6 +91,17 @@ class LargeBatch:
             batch.prepared = [(owner, map_tensors(itemgetter(rows), own)) for owner, own in self.whole.prepared]
             batch.rows, batch.state = rows, self.hidden.of_rows(rows, batch.samples)
         return batches
+
+    def heaviest(self, first: Batch) -> Batch:
+        "For a trial, a micro-batch like the `first` with the most targets that count, since those may take memory."
+        ids = [each for each, is_own in self.whole.own_tensors() if is_own and each.dtype == torch.int64]
+        labels = [each for each in ids if each.ndim > 1 and len(each) == self.whole.samples and not self.split]
+        if (
+            not labels
+            or not (ignored := total([(each == DEFAULT_IGNORE_INDEX).flatten(1).sum(1) for each in labels])).any()
+        ):
+            return first
+        return self.micro_batch(ignored.argsort(stable=True)[: first.samples].tolist())
 
     def samples_to_examine(self, count: int) -> Samples:
         "As the user's `split` takes them."

@@ -50,6 +50,11 @@ class Recomputed:
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or IN_TRIAL.get():
             return function(*args, **kwargs)
+        # A trace would have the first run save other tensors than the second, and take our copies for the model's work.
+        with untraced():
+            return self._checkpointed(function, args, kwargs)
+
+    def _checkpointed(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors, copies_inputs = tensors_in((args, kwargs)), self._changes_inputs
         objects, autocasts = _objects_in((args, kwargs)), active_autocasts()
         start, versions = Snapshot(*self.modules, shallow=objects), list(map(version, tensors))
@@ -73,8 +78,7 @@ class Recomputed:
                 positional, named = map_tensors(torch.clone, saved) if copies_inputs else saved
                 return function(*positional, **named)
 
-        with untraced():  # a trace would have the first run save other tensors than the second
-            result = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+        result = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
         self._changes_inputs = versions != list(map(version, tensors))
         if copies_inputs and not self._changes_inputs:
             saved, saved_versions, copies_inputs = (args, kwargs), versions, False

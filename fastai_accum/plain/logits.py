@@ -73,8 +73,9 @@ class Logits:
             return reduce(logits, *own)
 
         most = min(max(FEWEST_ROWS, math.ceil(len(rows) / 8)), _MOST_ROWS)
-        count = max(1, math.ceil(len(rows) / most))
-        *early, last = zip(*(each.tensor_split(count) for each in (of.hidden[rows], *others)), strict=True)
+        # The last chunks are full, so that fewer rows never take more memory than a trial has seen.
+        starts = list(range(len(rows) - most, 0, -most))[::-1]
+        *early, last = zip(*(each.tensor_split(starts) for each in (of.hidden[rows], *others)), strict=True)
         results = []
         for hidden, *own in early:
             if IN_TRIAL.get() or not (torch.is_grad_enabled() and (hidden.requires_grad or of.is_trained)):
