@@ -277,7 +277,7 @@ def test_transformers_is_not_imported():
 def test_checkpoints_leave_the_models_own_loss_proved(name):
     model, items = task(name, 8)
     verdicts = Watch("after_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
-    ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.0.*"), verdicts]).fit(1)
+    ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.layer*.0"), verdicts]).fit(1)
     assert "one-pass route, proved" in verdicts.seen[0]
 
 
