@@ -3,6 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
+WORKERS ?= 2
 
 .PHONY: demo test lock lint exports pytest cuda mps bounds oldest newest notebooks tutorials wheel export outputs docs bench
 
@@ -39,7 +40,7 @@ exports: $(INSTALLED)
 	diff -r -x __pycache__ fastai_accum "$$copy/fastai_accum"; diff -r nbs "$$copy/nbs"
 
 pytest: $(INSTALLED)
-	pytest --quiet --numprocesses 2
+	pytest --quiet --numprocesses $(WORKERS)
 
 cuda: $(INSTALLED)
 	pytest -rs tests/test_cuda.py tests/on_device.py --device cuda
@@ -57,7 +58,7 @@ oldest newest: $(INSTALLED)
 	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
 		accelerate hypothesis peft pytest pytest-xdist timm transformers
 	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
-	PYTHONPATH=$(CURDIR) $(VENV)/$@/bin/python -m pytest --quiet --numprocesses 2
+	PYTHONPATH=$(CURDIR) $(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 
 notebooks: $(INSTALLED)
 	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|segmentation|language_model'
