@@ -8,7 +8,6 @@ gradients and optimizer state but without the weights.
 
 - MLP: 784-128-10, micro-batch 8, window 64; 40 turns of 10 updates.
 - ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 40 turns of one update.
-- distilgpt2: 32 tokens per sample, so no padding, micro-batch 4, window 16; 12 turns of one update.
 """
 
 import copy
@@ -17,11 +16,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 import torchvision
 from common import megabytes, peak_bytes, table
-from models import CausalLM, collate_pair, mlp, noise_images, own_loss
+from models import mlp, noise_images
 from peers import OURS, PEERS, Job, gathering, quartiles, taking_turns
 from torch import nn
 
@@ -57,9 +55,8 @@ def run() -> list[str]:
     def images(count: int, shape: tuple[int, ...], window: int) -> Job:
         return Job(list(zip(*noise_images(count, shape), strict=True)), F.cross_entropy, 8, window)
 
-    tools, text = PEERS | OURS, list(torch.randint(50000, (13 * 16, 32)))
+    tools = PEERS | OURS
     return [
         compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools | FASTAI_LOADER, updates=10),
         compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(41 * 32, (3, 64, 64), 32), tools),
-        compare("distilgpt2", CausalLM(), Job(text, own_loss, 4, 16, collate_pair), tools),
     ]

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.optimizer import Adam
 from hypothesis import given
 from hypothesis import strategies as st
 from loss_cases import info_nce
@@ -69,6 +70,19 @@ def test_running_out_in_mid_window_loses_and_repeats_nothing(failing_call):
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict())
+
+
+@pytest.mark.parametrize("closes_over_it", [True, False])
+def test_an_optimizer_that_is_made_for_one_model_is_not_tried(closes_over_it):
+    def fit(learn):
+        def make(_, lr):
+            return Adam([list(layer.parameters()) for layer in learn.model[::2]], lr)
+
+        learn.opt_func = make if closes_over_it else lambda given, lr: Adam([given[:2], [given[2], given[3]]], lr)
+        learn.fit(1), learn.fit(1)
+
+    model = mlp()
+    assert error(*trained_pair(model, classes(), F.cross_entropy, [MicroBatch()], 16, fit=fit), model) < EXACT
 
 
 def test_a_redone_window_draws_what_it_would_have_drawn():

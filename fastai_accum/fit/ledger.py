@@ -55,12 +55,13 @@ class OptimizerCost(NamedTuple):
 def optimizer_cost(learn: Learner) -> OptimizerCost:
     "Found by steps on stand-ins."
     device = device_of(learn.model)
-    if not callable(learn.opt_func):  # built already, so it cannot be tried: assume Adam
-        return OptimizerCost(2, 3, device.type != "cpu")
 
     def step(count: int) -> tuple[float, float]:
         samples = [nn.Parameter(torch.ones(32, 32, device=device)) for _ in range(count)]
+        assert callable(learn.opt_func)
         trial = learn.opt_func(samples, lr=1e-3)
+        if set(optimized(trial)) != set(samples):
+            raise ValueError("it would step the real weights")
         for sample in samples:
             sample.grad = torch.ones_like(sample)
         trial.step()
@@ -68,7 +69,10 @@ def optimizer_cost(learn: Learner) -> OptimizerCost:
             trial.step()
         return bytes_in(optimizer_tensors(trial)) / bytes_in(samples), usage.peak / samples[0].nbytes
 
-    (state, of_two), (_, of_three) = step(2), step(3)
+    try:
+        (state, of_two), (_, of_three) = step(2), step(3)
+    except Exception:  # it is built already, or made for this model alone: assume Adam
+        return OptimizerCost(2, 3, device.type != "cpu")
     return OptimizerCost(state, max(0, 3 * of_two - 2 * of_three), of_three - of_two)
 
 # %% ../../nbs/fit/05_ledger.ipynb #0734c330

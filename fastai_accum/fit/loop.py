@@ -24,7 +24,7 @@ from torch import Tensor
 from ..batch.axes import readings
 from ..batch.rows import Batch
 from ..distributed.averaging import averaging_on_demand
-from ..distributed.ddp import unwrapped
+from ..distributed.ddp import passing_through, unwrapped
 from .bookmark import Bookmark
 from .conflicts import refuse_own_loop
 from .habits import watching
@@ -186,7 +186,10 @@ class Loop:
             yield
 
     def validate(self, all_batches: Callable[[], None]) -> None:
-        with self._reading_loader(), nullcontext() if self.is_fit else self._attached():
+        with self._reading_loader(), ExitStack() as stack:
+            if not self.is_fit:  # here too the processes call the model different numbers of times
+                stack.enter_context(passing_through(self.learn.model))
+                stack.enter_context(self._attached())
             all_batches()
 
     def train(self, all_batches: Callable[[], None]) -> None:
