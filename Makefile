@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
 WORKERS ?= 2
 
-.PHONY: demo test lock lint exports pytest cuda mps bounds oldest newest notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
@@ -51,8 +51,9 @@ mps: $(INSTALLED)
 # The tests at both ends of the ranges in settings.ini, each in an environment of its own.
 bounds: oldest newest
 oldest: EDIT = s/>=/==/g
-newest: EDIT = s/[<>=][^ ]*//g
-oldest newest: $(INSTALLED)
+newest: EDIT =
+uncapped: EDIT = s/,<[^ ]*//g
+oldest newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
 	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
