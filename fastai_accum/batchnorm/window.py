@@ -119,10 +119,10 @@ class WindowBatchNorm:
     def needs_replay(self) -> bool:
         return self.options.exact and any(map(uses_batch_statistics, self.normalising))
 
-    @property
-    def table_bytes(self) -> int:
-        "About the most that sliding mode holds over a window: the rows, the priors and the sums."
-        return (ROWS_BEFORE_POOLING + 4) * bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
+    def table_bytes(self, with_priors: bool = True) -> int:
+        "About the most that sliding mode holds over a window. The priors outlast it."
+        row = bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
+        return (ROWS_BEFORE_POOLING + 2 + 2 * with_priors) * row
 
     def begin_window(self, micro_batches: float) -> None:
         "About so many `micro_batches` will go through the model."

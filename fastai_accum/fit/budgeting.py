@@ -89,7 +89,7 @@ class BudgetSizing(AutoSizing):
 
     def take_stock(self, batch: Batch) -> None:
         self.ledger.collect_garbage()
-        self._held = self.ledger.resident() + self.ledger.batch(batch) + self.runner.batchnorm.table_bytes
+        self._held = self.ledger.resident() + self.ledger.batch(batch) + self.runner.batchnorm.table_bytes()
 
     def choose(self, batch: Batch, trial: Trial) -> int:
         self.take_stock(batch)
@@ -114,7 +114,9 @@ class BudgetSizing(AutoSizing):
     @contextmanager
     def watching(self, batch: Batch, size: int) -> Iterator[None]:
         learn, ledger = self.runner.learn, self.ledger
+        # What has been set aside for these, the window now makes under the meter.
         to_come = bytes_in(ledger.missing_gradients())
+        to_come += self.runner.batchnorm.table_bytes(with_priors=False) if learn.training else 0
         trained = hash(tuple(parameter.requires_grad for parameter in learn.model.parameters()))
         kind = size, batch.samples, trained, to_come, self._held - ledger.batch(batch)
         if self._watched.get(kind, -1) >= batch.nbytes or (batch.samples < 2 and not learn.training):
