@@ -57,9 +57,9 @@ oldest newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
 	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
-		accelerate hypothesis peft pytest pytest-xdist timm transformers
+		--editable . accelerate hypothesis peft pytest pytest-xdist timm transformers
 	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
-	PYTHONPATH=$(CURDIR) $(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
+	$(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 
 notebooks: $(INSTALLED)
 	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|segmentation|language_model'
