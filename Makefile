@@ -57,7 +57,7 @@ oldest newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
 	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
-		--editable . accelerate hypothesis peft pytest pytest-xdist timm transformers
+		--editable . accelerate hypothesis ipython peft pytest pytest-xdist timm transformers
 	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
 	$(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 

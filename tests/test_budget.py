@@ -316,7 +316,7 @@ def test_the_learners_other_methods_work_under_it(tmp_path):
 
 
 def test_without_a_figure_it_takes_the_free_memory_less_a_margin(monkeypatch):
-    monkeypatch.setattr("fastai_accum.measure.survey.free_memory", lambda _: 5e6)
+    monkeypatch.setattr("fastai_accum.fit.ledger.free_memory", lambda _: 5e6)
     learn = tagger()
     assert 2.5e6 < peak_of(learn, lambda: learn.to_budget().fit(1)) < 4.5e6
 
