@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, params
-from support import EXACT, error, learner, randn
+from support import EXACT, SkipValidation, error, learner, randn
 from torch import nn
 from vision_models import cnn, images
 
@@ -110,7 +110,7 @@ def test_instance_norms_running_statistics_move_once(others, bs, filling):
     cbs += [CheckpointActivations("1")] * (others == "checkpoints")
     model[1].register_forward_pre_hook(lambda _, xb: rows.add(len(xb[0])))
     ours = learner(model, images(36), bs, F.cross_entropy, cbs)
-    ours.fit(2)
+    ours.fit(2, cbs=SkipValidation())  # where torch 2.6 rounds the statistics anew
     assert max(rows) <= 4
     reference = learner(model, ours.dls.train.new(bs=16), None, F.cross_entropy)
     reference.fit(2)
