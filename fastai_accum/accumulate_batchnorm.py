@@ -16,7 +16,7 @@ from torch import nn
 
 from .batchnorm.frozen import has_trained_statistics, statistics_frozen
 from .batchnorm.layers import batchnorm_layers
-from .batchnorm.window import BatchNormOptions
+from .batchnorm.settling import BatchNormOptions
 from .distributed.ddp import unwrapped
 from .fit.loop import Loop
 from .fit.plan import Plan

@@ -22,7 +22,7 @@ from torch import nn
 from .accumulate_batchnorm import AccumulateBatchNorm
 from .batch.rows import Batch, take_samples
 from .batchnorm.layers import batchnorm_layers, is_accumulating
-from .batchnorm.window import BatchNormOptions
+from .batchnorm.settling import BatchNormOptions
 from .bptt import TruncateBPTT
 from .checkpointing import CheckpointActivations
 from .distributed.ddp import unwrapped

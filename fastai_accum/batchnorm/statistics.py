@@ -19,6 +19,7 @@ from torch import Tensor
 _FORWARD_WEIGHT, _FORWARD_MOMENTUM = 1.0, 0.5
 _BACKWARD_WEIGHT, _BACKWARD_MOMENTUM = 4.0, 0.3
 _RUNNING_WEIGHT = 0.25  # for running statistics, which may come from other data
+_REHEARSED_WEIGHT = 2.0
 ROWS_BEFORE_POOLING = 8
 _POOLED, _OTHERS = -1, -2  # keys of the rows that stand for earlier micro-batches, and for the other processes
 
@@ -51,9 +52,10 @@ def pool(rows: Iterable[Moments]) -> Moments:
 class Site:
     "The statistics of one call of one layer."
 
-    def __init__(self, running: Moments | None, keeps_rows: bool) -> None:
-        self.keeps_rows = keeps_rows
+    def __init__(self, running: Moments | None, keeps_rows: bool, processes: int = 1) -> None:
+        self.keeps_rows, self._own_part = keeps_rows, 1 / processes  # of a window
         self._prior, self._prior_weight = running, _RUNNING_WEIGHT
+        self.zeros: Tensor | None = None  # one for each channel, kept for the layer
         self._prior_sums: Tensor | None = None  # of dy and dy·x̂ over a window, without any loss scaling
         self.clear()
 
@@ -63,6 +65,7 @@ class Site:
         self.sum_rows: dict[int, Tensor] = {}
         self.sums: Tensor | None = None
         self.estimate: Moments | None = None
+        self.held: Moments | None = None  # the window's moments, while they are taken as known
         self._sums_size = 0.0
         self._is_table = False
 
@@ -73,11 +76,14 @@ class Site:
         if not self.rows:
             self.clear()
             return
-        self._is_table, self.estimate = True, pool(self.rows.values())
+        self._is_table, self.estimate = True, self.held or pool(self.rows.values())
         self.sums = torch.stack(list(self.sum_rows.values())).sum(0) if self.sum_rows else None
 
     def forward(self, index: int, row: Moments, micro_batches: float) -> Moments:
         "What micro-batch `index`, of about so many in a window, is to be normalised with."
+        if self.held is not None:
+            self.rows[index] = self.latest = row
+            return self.held
         if self.estimate is None:
             self._window_size = row.size * micro_batches
             self.estimate = self._first_estimate(row)
@@ -92,31 +98,36 @@ class Site:
 
     def _first_estimate(self, row: Moments) -> Moments:
         if self._prior is not None:
-            return self._prior._replace(size=self._prior_weight * self._window_size)
+            return self._prior._replace(size=self._prior_weight * self._window_size * self._own_part)
         # Two made-up values of variance 1, so that a first micro-batch of one value is not divided by zero.
         return Moments(row.mean, torch.ones_like(row.variance), 2.0 if row.size < 8 else 0.0)
 
-    def backward(self, index: int, sums: Tensor, size: float, loss_scale: Tensor | float) -> Tensor:
-        "The window's means of dy and dy·x̂, given micro-batch `index`'s sums of them over `size` values."
+    def backward(self, index: int, sums: Tensor, size: float, loss_scale: Tensor | float) -> tuple[Tensor, float]:
+        "Sums of dy·x̂ and dy that stand for the window's, and over how many values, given micro-batch `index`'s."
         old = self.sum_rows.get(index) if self._is_table else None
         if self.keeps_rows:
             self.sum_rows[index] = sums
         change = sums if old is None else sums - old
-        self.sums = change if self.sums is None else self.sums + change
+        self.sums = total = change if self.sums is None else self.sums + change
         if self._is_table:
             assert self.estimate is not None
-            return self.sums / self.estimate.size
-        self._sums_size += size
-        total = self.sums
-        if self._prior_sums is not None:
-            total = torch.add(
-                total,
-                self._prior_sums
-                if isinstance(loss_scale, float) and loss_scale == 1
-                else self._prior_sums * loss_scale,
-                alpha=_BACKWARD_WEIGHT,
-            )
-        return total / (self._sums_size + _BACKWARD_WEIGHT * self._window_size)
+            # The rows still to come will change much as this one has, so it counts twice.
+            return total if old is None else total + change, self.estimate.size
+        self._sums_size, weight = self._sums_size + size, _BACKWARD_WEIGHT * self._own_part
+        if (prior := self._prior_sums) is not None:
+            prior = prior * loss_scale if isinstance(loss_scale, Tensor) or loss_scale != 1 else prior
+            total = torch.add(total, prior, alpha=weight)
+        return total, self._sums_size + weight * self._window_size
+
+    def take_as_prior(self, loss_scale: Tensor | float) -> None:
+        "What has been gathered comes from the very micro-batches that will run next."
+        self._prior, self._prior_weight = pool(self.rows.values()), _REHEARSED_WEIGHT
+        if self._prior.size < 8 and self.estimate is not None:
+            self._prior = self.estimate
+        if self.sums is not None:
+            sums = self.sums * (self._window_size / self._sums_size) / loss_scale
+            self._prior_sums = sums.nan_to_num(0.0, 0.0, 0.0)
+        self.clear()
 
     def own_share(self, to_true_scale: Tensor | float) -> tuple[Tensor, float, float]:
         "This process's mean, variance and any sums, stacked; their size; and a full window's."

@@ -13,15 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from .ddp import find_wrapper, passing_through, wrap_again
 from .replicas import Replicas
 from ..plain.attributes import swapped
-from ..plain.graphs import nodes_behind
+from ..plain.graphs import may_go_backward_itself, nodes_behind
 from ..plain.products import TrueGradient
-from ..plain.upstream import function_of
 
 # %% ../../nbs/distributed/02_averaging.ipynb #5642f374
 class _Touch(torch.autograd.Function):
@@ -46,11 +44,6 @@ class _Touching(nn.Module):
     def forward(self, groups: list[list[Tensor]]) -> Tensor | None:
         touches: list[Tensor] = [_Touch.apply(*group) for group in groups]
         return torch.stack([each.to(touches[0]) for each in touches]).sum() if touches else None
-
-# %% ../../nbs/distributed/02_averaging.ipynb #a44c1d26
-def _may_go_backward_itself(node: Any) -> bool:
-    "As a reentrant checkpoint does. Its parameters' buckets would have left by then."
-    return isinstance(node, BackwardCFunction) and not issubclass(function_of(node), TrueGradient)
 
 # %% ../../nbs/distributed/02_averaging.ipynb #7b2ceb2e
 class Averaging:
@@ -78,7 +71,8 @@ class Averaging:
         return (
             set(self._ordered) == set(self._inside()) != set()
             and all(each.grad is not None and not each.grad.is_sparse for each in trained)
-            and not any(map(_may_go_backward_itself, nodes_behind(loss.grad_fn)))
+            # The buckets of such a node's parameters would have left by then.
+            and not any(may_go_backward_itself(node, TrueGradient) for node in nodes_behind(loss.grad_fn))
         )
 
     def along_with(self, loss: Tensor) -> Tensor:

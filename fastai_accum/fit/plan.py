@@ -12,7 +12,8 @@ from dataclasses import dataclass, fields, replace
 
 from fastai.learner import Learner
 
-from ..batchnorm.window import BatchNormOptions, WindowBatchNorm
+from ..batchnorm.settling import BatchNormOptions
+from ..batchnorm.window import WindowBatchNorm
 from ..distributed.replicas import Replicas
 from .loop import Loop
 from .recording import Recording

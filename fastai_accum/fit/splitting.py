@@ -265,6 +265,7 @@ class Splitting(Source):
             self.room,
             self._start,
             may_redo=may_redo,
+            is_trial=is_trial,
             after_loss=collected.note,
             # The others would wait for ever for a process that ran out of memory in the middle of averaging.
             is_last=None if self._sizing().adapts else lambda index: index == len(batches) - 1,

@@ -7,7 +7,7 @@ __all__ = ['Count', 'Kind', 'Key', 'Guard', 'NO_GUARD', 'READS_ARE_FREE', 'SUMS'
            'Term', 'total', 'worth', 'Tally', 'Totals', 'add_totals', 'WindowLoss', 'GradientWeights']
 
 # %% ../../nbs/loss/00_terms.ipynb #f7a88780
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -183,7 +183,7 @@ class WindowLoss(Tally):
 class GradientWeights(Tally):
     "Weighs each micro-batch's terms by their share of the window's forecast denominators."
 
-    def __init__(self, forecast: dict[Key, float], processes: int = 1) -> None:
+    def __init__(self, forecast: Mapping[Key, Count], processes: int = 1) -> None:
         super().__init__()
         self.processes = processes  # averaging divides by them, so a right forecast then leaves nothing to correct
         self.forecast: dict[Key, Count] = {**forecast, SUMS: 1}

@@ -230,6 +230,9 @@ class SplitCall:
         if not pairs:
             return [None] * len(inputs)
         outputs, seeds = map(list, zip(*pairs, strict=True))
+        if self.splitter.sweeps:
+            self.splitter.batchnorm.sweep(outputs, seeds, inputs)
+            return [tensor.grad for tensor in inputs]
         if sums is None:
             torch.autograd.backward(outputs, seeds)
             self.splitter.went_backward(self.module, batch.samples)

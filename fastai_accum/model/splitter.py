@@ -35,6 +35,7 @@ class Splitter:
     proofs: Proofs
     size: int | None = None  # of a micro-batch; None while that is not known
     is_paused: bool = False  # while a micro-batch runs
+    sweeps: bool = False  # while a backward pass is only for BatchNorm's sums
     ran_out: bool = False  # of memory, within a micro-batch
     calls: int | None = None  # so far in the window's pass; None outside one
     went_backward: Callable[[nn.Module, int], None] = noop  # told each micro-batch's samples

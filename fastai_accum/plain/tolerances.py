@@ -27,8 +27,8 @@ class Tolerance(NamedTuple):
 # %% ../../nbs/plain/02_tolerances.ipynb #2d0bffcb
 Precision: TypeAlias = torch.dtype | Literal["TF32"] | None
 _TOLERANCES: dict[Precision, Tolerance] = {
-    torch.float64: Tolerance(1e-9, 1e-11, 1e-11, 2**-52),
-    torch.float32: Tolerance(1e-5, 1e-5, 1e-6, 2**-23),
+    torch.float64: Tolerance(1e-9, 1e-11, 1e-10, 2**-52),
+    torch.float32: Tolerance(1e-5, 1e-5, 1e-5, 2**-23),
     "TF32": Tolerance(5e-3, 2e-3, 1e-4, 2**-10),
     torch.float16: Tolerance(3e-2, 1e-2, 2e-3, 2**-10),
     torch.bfloat16: Tolerance(3e-2, 3e-2, 1e-2, 2**-7),

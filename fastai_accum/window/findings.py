@@ -6,6 +6,7 @@
 __all__ = ['CutDims', 'Forecast', 'Route', 'Findings', 'Part']
 
 # %% ../../nbs/window/03_findings.ipynb #8b73f88b
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -73,6 +74,7 @@ class Findings:
     # By the batch's form, the sequence and the side of its padding; missing until tested.
     safe_to_cut: dict[tuple[Hashable, int, str], bool] = field(default_factory=dict)
     cut_dims: CutDims = field(default_factory=dict)
+    previews: tuple[int, float] = (0, math.inf)  # the largest window that fitted one, and the least that did not
 
     @classmethod
     def new(cls, batchnorm: WindowBatchNorm) -> "Findings":
