@@ -87,6 +87,7 @@ outputs: export
 
 # Needs Quarto on the PATH. The README's links are made to work in a checkout, where there is no site.
 docs: $(INSTALLED)
+	cd tests && python guarantees.py
 	nbdev-docs
 	nbdev-readme
 	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)[)#])/](nbs\//g' README.md

@@ -1,52 +1,64 @@
 """Exact BatchNorm
 
-One window of 32 Fashion-MNIST images at 32×32, in float64, on torchvision's ResNets at their initial weights. This is
-a fit's first window, which has no earlier statistics to start from. The error of each pass's gradient against the real
-batch's, and the passes that `tol=1e-8` takes.
+timm's pretrained ResNets after 12 updates on Fashion-MNIST, with a window of 32 and micro-batches of 4. Time is that of
+the updates after a fit's first, in float32, in passes of stock BatchNorm under `AccumulateGradients`. The peak is the
+profiler's over a whole fit of two updates with SGD and `tol=0.3`, less the window's inputs, against that of the same
+stock fit. The error is that of one update against the real batch's: in float64 at 64 pixels, and in float32 at 224.
 """
 
-import math
+import copy
+import statistics
+from functools import partial
+from typing import Any
 
+import timm
 import torch
-import torchvision
-from common import DEVICE, loader, quiet_learner, table
-from fastai.basics import Callback, CancelFitException
+from common import loader, profiled_peak, quiet_learner, table
+from fastai.basics import Adam, Callback, Recorder
 from models import fashion_mnist, in_colour
+from peers import taking_turns
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients
 
-SHOWN = [5, 10, 15, 20, 30]
+TOL = 1e-3
 
 
-def row(name: str, micro_batch: int) -> list[str]:
+def row(name: str, side: int, dtype: torch.dtype, updates: int) -> list[str]:
     torch.manual_seed(0)
-    model, errors = torchvision.models.get_model(name, num_classes=10).double().to(DEVICE), []
-    x, y = in_colour(fashion_mnist("train")[0][:32], 32).double(), fashion_mnist("train")[1][:32]
-    parameters = list(model.parameters())
-    reference = torch.autograd.grad(nn.functional.cross_entropy(model(x.to(DEVICE)), y.to(DEVICE)), parameters)
-    model.load_state_dict(
-        {key: value.zero_() for key, value in model.state_dict().items() if "running_mean" in key}, strict=False
+    model, (x, y) = timm.create_model(f"{name}.a1_in1k", pretrained=True, num_classes=10), fashion_mnist("t10k")
+    x, y = in_colour(x[:512], side), y[:512]
+    quiet_learner(model, loader([x[128:], y[128:]], 32), nn.CrossEntropyLoss(), opt_func=Adam).fit(1, 3e-4)
+
+    def learner(windows: int, *cbs: Any, size: int = 4, dtype: torch.dtype = torch.float32) -> Any:
+        dl, cbs = loader([x[: 32 * windows].to(dtype), y[: 32 * windows]], size), [AccumulateGradients(32), *cbs]
+        return quiet_learner(copy.deepcopy(model).to(dtype), dl, nn.CrossEntropyLoss(), cbs[size == 32 :])
+
+    def gradient(*cbs: Any, size: int = 4) -> torch.Tensor:
+        learn, found = learner(1, *cbs, size=size, dtype=dtype).remove_cb(Recorder), []
+        learn.fit(1, cbs=Callback(before_step=lambda _: found.extend(p.grad.clone() for p in learn.model.parameters())))
+        return parameters_to_vector(found)
+
+    def train(cbs: list[Any], tick: Any) -> None:
+        learner(updates, *cbs).fit(1, cbs=Callback(after_step=lambda _: tick()))
+
+    ways = {"stock": [], "tol": [AccumulateBatchNorm(True, tol=TOL)], "default": [AccumulateBatchNorm(True)]}
+    turns = taking_turns({way: partial(train, cbs) for way, cbs in ways.items()})
+    stock, *times = (statistics.median(each[1:]) for each in turns.values())
+    ours, reference = gradient(AccumulateBatchNorm(True, tol=TOL)), gradient(size=32)
+    plain, exact = (
+        profiled_peak(partial(learner(2, *cbs).fit, 1)) for cbs in ([], [AccumulateBatchNorm(True, tol=0.3)])
     )
-    length, backwards = math.hypot(*(part.norm() for part in reference)), []
-
-    def note_error(_: torch.Tensor) -> None:  # the first layer's gradient is the last to be made
-        backwards.append(None)
-        if len(backwards) % (32 // micro_batch) == 0:
-            errors.append(
-                math.hypot(*((p.grad - part).norm() for p, part in zip(parameters, reference, strict=True))) / length
-            )
-
-    def stop(_: Callback) -> None:
-        raise CancelFitException
-
-    parameters[0].register_post_accumulate_grad_hook(note_error)
-    callbacks = [AccumulateGradients(32), AccumulateBatchNorm(exact=True, tol=1e-8), Callback(before_step=stop)]
-    quiet_learner(model, loader([x, y], micro_batch), nn.CrossEntropyLoss(), callbacks).fit(1)
-    shown = [f"{errors[count - 1]:.0e}" if count <= len(errors) else "" for count in SHOWN]
-    return [name, str(micro_batch), *shown, str(len(errors)), f"{errors[-1]:.0e}"]
+    return [
+        f"{name}, {side} px",
+        f"{float((ours - reference).norm() / reference.norm()):.0e}",
+        *(f"{each / stock:.1f}" for each in times),
+        f"{(exact - 32 * x[0].nbytes) / plain:.2f}×",
+    ]
 
 
 def run() -> list[str]:
-    header = ["", "micro-batch", *(f"pass {count}" for count in SHOWN), "passes taken", "final error"]
-    return [table(header, (row(name, size) for name in ("resnet18", "resnet50") for size in (2, 16)))]
+    rows = [("resnet18", 64, torch.float64, 4), ("resnet50", 64, torch.float64, 3), ("resnet18", 224, torch.float32, 2)]
+    header = ["", f"error with `tol={TOL:g}`", "its time, in passes", "time with the default `tol`", "peak"]
+    return [table(header, [row(*each) for each in rows])]

@@ -7,18 +7,18 @@ way from there to the whole batch's peak, and 10% above that peak.
   ResNet-50's fit is `fine_tune` with `aug_transforms`, and its other figures are those after unfreezing.
 - The time is an update's, once the first ones have passed, against the quickest setting that keeps the same budget.
   The settings are the four largest powers of two as the micro-batch, with and without `CheckpointActivations()`, and
-  with `AccumulateBatchNorm()` where BatchNorm is split. The quickest is timed again, right after ours.
+  with `AccumulateBatchNorm()` where BatchNorm is split. The quickest is timed again, in turns with ours.
 - Planning is the call to `to_budget`, in such updates.
 - The error is the first gradient's against plain fastai's in float32, with dropout off, where there is no BatchNorm.
 """
 
 import contextlib
 import io
+import itertools
 import re
 import statistics
-import sys
 from collections.abc import Callable
-from itertools import pairwise, product
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,7 @@ from fastai.vision.all import (
 )
 from fastai.vision.gan import GANLearner, basic_critic, basic_generator
 from models import CausalLM, collate_pair, own_loss, paragraphs
+from peers import taking_turns
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
@@ -138,38 +139,34 @@ def whole_fit(make: Callable[[], Any], budget: int) -> tuple[int, list[Any]]:
     return profiled(learn, run), plans
 
 
-def updates(learn: Any, count: int) -> list[float]:
-    "The seconds of each."
-    ends = [now()]
+def updates(learn: Any, count: int, tick: Callable[[], None]) -> None:
+    done = itertools.count(1)
 
     def note(_: Callback) -> None:
-        ends.append(now())
-        if len(ends) > count:
+        tick()
+        if next(done) >= count:
             raise CancelFitException
 
     def skip(_: Callback) -> None:
         raise CancelValidException
 
     learn.fit(count, 1e-4, cbs=Callback(after_step=note, before_validate=skip))
-    return [end - start for start, end in pairwise(ends)]
 
 
-def steady(learn: Any) -> float:
-    "A GAN's updates are of two kinds."
-    if isinstance(learn, GANLearner):
-        return statistics.mean(updates(learn, 6)[4:])
-    return min(updates(learn, 4)[2:])
+def steady(learners: list[Any]) -> list[float]:
+    "The seconds of each one's update, as they take turns. A GAN's updates are of two kinds."
+    is_gan = isinstance(learners[0], GANLearner)
+    runs = {str(number): partial(updates, learn, 8 if is_gan else 4) for number, learn in enumerate(learners)}
+    return [statistics.mean(each[4:]) if is_gan else min(each[2:]) for each in taking_turns(runs).values()]
 
 
 def grid(make: Callable[[], Any]) -> dict[tuple[int, bool], tuple[int, float]]:
-    "The peak and the time of each size, without checkpoints and with."
-    bs = quiet(make).dls.train.bs
-    found = {}
-    for setting in product([2**power for power in range(bs.bit_length())][-4:], [False, True]):
-        learn = by_hand(make, *setting)
-        peak = profiled(learn, lambda learn=learn: updates(learn, 3 if isinstance(learn, GANLearner) else 2))
-        found[setting] = peak, statistics.mean(updates(learn, 3)[1:])
-        print(setting, found[setting], file=sys.stderr, flush=True)
+    "The peak and a rough time of each size, without checkpoints and with."
+    bs, found = quiet(make).dls.train.bs, {}
+    for setting in itertools.product([2**power for power in range(bs.bit_length())][-4:], [False, True]):
+        learn, ends = by_hand(make, *setting), []
+        run = partial(updates, learn, 3 if isinstance(learn, GANLearner) else 2, lambda ends=ends: ends.append(now()))
+        found[setting] = profiled(learn, run), ends[-1] - ends[0]
     return found
 
 
@@ -209,26 +206,27 @@ def first_gradient(make: Callable[[], Any], budget: int | None) -> Any:
     return gradients[0].double()
 
 
+plain_gradient = cache(partial(first_gradient, budget=None))
+
+
 def row(name: str, make: Callable[[], Any], budget: int, settings: dict[Any, tuple[int, float]]) -> list[Any]:
     peak, plans = whole_fit(make, budget)
     learn = quiet(make, unfreezes=True)
     start = now()
     learn.to_budget(budget)
-    planning, seconds, error = now() - start, steady(learn), ""
+    planning, error = now() - start, ""
     fitting = [setting for setting, (needed, _) in settings.items() if needed <= budget]
     best = min(fitting, key=lambda setting: settings[setting][1], default=None)
-    against = (
-        f"{seconds / steady(by_hand(make, *best)):.2f}× of {best[0]}{' with checkpoints' * best[1]}" if best else ""
-    )
+    seconds, *theirs = steady([learn, by_hand(make, *best)] if best else [learn])
+    against = f"{seconds / theirs[0]:.2f}× of {best[0]}{' with checkpoints' * best[1]}" if best else ""
     if not has_batchnorm(learn):
-        ours, reference = first_gradient(make, budget), first_gradient(make, None)
+        ours, reference = first_gradient(make, budget), plain_gradient(make)
         error = f"{float((ours - reference).norm() / reference.norm()):.0e}"
     forecast = max(plan.peak for plan in plans)
     code = re.sub(
         r"AccumulateBatchNorm\(\)", "BatchNorm", plans[-1].code[1:-1].replace("CheckpointActivations()", "checkpoints")
     )
     figures = [f"{peak / budget:.3f}", f"{forecast / peak:.2f}", against, f"{planning / seconds:.1f}", error]
-    print(name, budget, code, figures, file=sys.stderr, flush=True)
     return [name, megabytes(budget), code or "nothing", *figures]
 
 

@@ -1,19 +1,15 @@
 """CheckpointActivations
 
 The deep network has 48 blocks of Linear, LayerNorm and GELU at width 256, and takes batches of 1,024 with SGD. Its peak
-leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit. The largest
-batches are from `learn.bs_find` with Adam: ResNet-50 and a U-Net on ResNet-18 at 64×64, and distilgpt2
-at 64 tokens.
+leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit.
 """
 
 import copy
 from typing import Any
 
 import torch
-import torchvision
 from common import DEVICE, megabytes, now, quiet_learner, ratio, table
-from fastai.vision.all import Adam, Callback, DynamicUnet, create_body
-from models import CausalLM, collate_pair, noise_images, own_loss
+from fastai.vision.all import Callback
 from torch import nn
 from torch.utils.checkpoint import checkpoint_sequential
 
@@ -68,24 +64,5 @@ def deep_network() -> str:
     )
 
 
-def largest_batches() -> str:
-    images, labels = noise_images(2, (3, 64, 64))
-    text = collate_pair(list(torch.randint(50000, (2, 64))))[0]
-    unet = DynamicUnet(create_body(torchvision.models.resnet18(), pretrained=False), 10, (64, 64))
-    cases = {
-        "ResNet-50": (torchvision.models.resnet50(), (images, labels), nn.CrossEntropyLoss(), "500MB"),
-        "U-Net": (unet, (images, torch.randint(10, (2, 64, 64))), nn.CrossEntropyLoss(), "650MB"),
-        "distilgpt2": (CausalLM(), (text, text["labels"]), own_loss, "1.9GB"),
-    }
-    rows = []
-    for name, (model, batch, loss, budget) in cases.items():
-        sizes = [
-            quiet_learner(model, [batch] * 500, loss, cbs, opt_func=Adam).bs_find(budget)
-            for cbs in ([], [CheckpointActivations()])
-        ]
-        rows.append([name, budget, *sizes])
-    return table(["largest batch", "budget", "without", "with"], rows)
-
-
 def run() -> list[str]:
-    return [deep_network(), largest_batches()]
+    return [deep_network()]

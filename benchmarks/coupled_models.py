@@ -26,7 +26,7 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 from fastai_accum import MicroBatch
 
-UPDATES = 6
+UPDATES = 4
 
 
 def clip() -> tuple[nn.Module, Any, Any, int]:

@@ -1,16 +1,15 @@
-"""MicroBatch
+"""The two routes
 
 Time is for two epochs, against the one-pass route with `F.cross_entropy` or the model's own loss: the small
 CNN on 1,024 images in windows of 64 at micro-batch 8, and a GPT-2 of 3 layers of 192 with a vocabulary of 4,000 on 64
-texts of 64 tokens in windows of 16 at micro-batch 2. Activation memory is the small CNN's peak less the gradients, for
-one update on 112×112 images.
+texts of 64 tokens in windows of 16 at micro-batch 2.
 """
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from common import DEVICE, interleaved, loader, megabytes, peak_bytes, quiet_learner, ratio, table
+from common import interleaved, loader, quiet_learner, ratio, table
 from models import noise_images, small_cnn
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -44,24 +43,10 @@ def times() -> str:
     rows = []
     for name, model, dl, size, losses in jobs:
         learners = {route: quiet_learner(model(), dl, loss, [MicroBatch(size)]) for route, loss in losses.items()}
-        seconds = interleaved({route: partial(learn.fit, 2) for route, learn in learners.items()}, 9)
+        seconds = interleaved({route: partial(learn.fit, 2) for route, learn in learners.items()}, 5)
         rows += [[name, route, ratio(seconds[route], seconds[""])] for route in losses if route]
     return table(["model", "route", "time"], rows)
 
 
-def memory() -> str:
-    rows = []
-    for name, size, callbacks in [
-        ("batch of 8", 8, []),
-        ("batch of 256", 256, []),
-        ("256 with `MicroBatch(8)`", 256, [MicroBatch(8)]),
-    ]:
-        batch = tuple(tensor.to(DEVICE) for tensor in noise_images(size, (1, 112, 112)))
-        learn = quiet_learner(small_cnn(), [batch], nn.CrossEntropyLoss(), callbacks)
-        learn.fit(1)  # leaves the gradients in place
-        rows.append([name, megabytes(peak_bytes(partial(learn.fit, 1))), megabytes(batch[0].nbytes)])
-    return table(["", "activations", "inputs"], rows)
-
-
 def run() -> list[str]:
-    return [times(), memory()]
+    return [times()]

@@ -1,6 +1,6 @@
 """Text of uneven length
 
-distilgpt2 on 224 shuffled paragraphs of Python's documentation, cut at 128 tokens: 7 windows of 32 at micro-batch 4,
+distilgpt2 on 128 shuffled paragraphs of Python's documentation, cut at 128 tokens: 4 windows of 32 at micro-batch 4,
 timed as in the section above. The peers pad each micro-batch to its own longest paragraph. `n_tokens=512`
 is what their micro-batch holds at its longest. Every row trains on the same tokens, so the speed-up is that of tokens
 per second; it is from the total time, less the first window's. The last column, which sets the memory, is the most
@@ -17,9 +17,9 @@ from typing import Any
 
 from common import table
 from models import PADDING, CausalLM, collate_pair, own_loss, paragraphs
-from peers import FRAMEWORKS, PEERS, Job, quartiles, splitting, taking_turns, with_trainer
+from peers import FRAMEWORKS, Job, quartiles, splitting, taking_turns, with_trainer
 
-TOOLS = PEERS | {
+TOOLS = FRAMEWORKS | {
     "`MicroBatch(4, pad_idx=…)`": partial(splitting, size=4, pad_idx=PADDING),
     "`MicroBatch(n_tokens=512, pad_idx=…)`": partial(splitting, n_tokens=512, pad_idx=PADDING),
 }
@@ -30,7 +30,7 @@ GROUPED = {
 
 def run() -> list[str]:
     model, tools = CausalLM(), TOOLS | GROUPED
-    items, lengths = [{"input_ids": ids} for ids in paragraphs()[:224]], {name: [] for name in tools}
+    items, lengths = [{"input_ids": ids} for ids in paragraphs()[:128]], {name: [] for name in tools}
 
     def collate(name: str, chosen: list[Any]) -> Any:
         lengths[name] += [len(item["input_ids"]) for item in chosen]

@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import multiprocessing
 import platform
 import re
+import time
 import warnings
 from importlib.metadata import version
 from pathlib import Path
@@ -20,12 +22,12 @@ BENCHMARKS = [
     "padded_text",
     "language_models",
     "scaling",
-    "accumulation",
     "micro_batch",
     "budget",
     "coupled_models",
     "batchnorm_scratch",
     "batchnorm_finetune",
+    "batchnorm_unet",
     "batchnorm_exact",
     "batchnorm_cost",
     "processes",
@@ -33,14 +35,18 @@ BENCHMARKS = [
     "checkpointing",
     "sequences",
 ]
+# Longest first, with the two that take 10 GB apart. The rest follow, and `processes` runs alone at the end.
+FIRST = ["budget", "language_models", "batchnorm_finetune", "batchnorm_unet", "batchnorm_exact", "padded_text"]
 INTRODUCTION = """---
 title: Benchmarks
 description: Every current figure, with its method
 ---
 
-`make bench` writes this page, and `make bench ONLY=name` one section of it. Timed runs take turns in one process; a
-ratio is the median over the rounds, with the range in brackets unless a section says otherwise.
-Memory is the peak of the tensors made during a run, so it leaves out the weights and the dataset.
+`make bench` writes this page, and `make bench ONLY=name` one section of it. On a CPU two sections run at a time, each
+on one thread.{whole_run}
+
+Timed runs take turns in one process; a ratio is the median over the rounds, with the range in brackets unless a section
+says otherwise. Memory is the peak of the tensors made during a run, so it leaves out the weights and the dataset.
 Only the sections that name torch's profiler measure the scratch space inside a CPU's kernels.
 """
 
@@ -56,6 +62,8 @@ def hardware(with_peers: bool) -> str:
 
 
 def section(name: str) -> str:
+    warnings.simplefilter("ignore")  # some rows are inexact on purpose
+    torch.set_num_threads(1)
     module = importlib.import_module(name)
     title, _, method = (module.__doc__ or "").partition("\n\n")
     torch.manual_seed(0)
@@ -68,23 +76,27 @@ def section(name: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def write(new: list[str], whole_run: str = "") -> None:
+    old = re.split(r"\n(?=## )", PAGE.read_text(encoding="utf-8"))[1:] if PAGE.exists() else []
+    sections = {key: part for part in old + new for key in re.findall(r"Measured by `benchmarks/(\w+)\.py`", part)}
+    parts = [INTRODUCTION.format(whole_run=whole_run), *(sections[key] for key in BENCHMARKS if key in sections)]
+    PAGE.write_text("\n".join(parts), encoding="utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="name", help=", ".join(BENCHMARKS))
     names = parser.parse_args().names or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
-    warnings.simplefilter("ignore")  # some rows are inexact on purpose
-    for name in names:
-        text = section(name)
-        print(text, flush=True)
-        old = re.split(r"\n(?=## )", PAGE.read_text(encoding="utf-8"))[1:] if PAGE.exists() else []
-        sections = {
-            key: part for part in [*old, text] for key in re.findall(r"Measured by `benchmarks/(\w+)\.py`", part)
-        }
-        PAGE.write_text(
-            "\n".join([INTRODUCTION, *(sections[key] for key in BENCHMARKS if key in sections)]), encoding="utf-8"
-        )
+    start, others = time.monotonic(), [name for name in dict.fromkeys(FIRST + BENCHMARKS) if name != "processes"]
+    for group in others, ["processes"]:
+        with multiprocessing.get_context("spawn").Pool(1 + (DEVICE.type == "cpu"), maxtasksperchild=1) as pool:
+            for text in pool.imap_unordered(section, [name for name in group if name in names]):
+                print(f"{text}({(time.monotonic() - start) / 60:.0f} minutes so far)\n", flush=True)
+                write([text])
+    if names == BENCHMARKS:
+        write([], f" Every figure here comes from one run, which took {(time.monotonic() - start) / 60:.0f} minutes.")
 
 
 if __name__ == "__main__":

@@ -248,6 +248,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_accum/batchnorm/statistics.py'),
                                                    'fastai_accum.batchnorm.statistics.Site.__init__': ( 'batchnorm/statistics.html#site.__init__',
                                                                                                         'fastai_accum/batchnorm/statistics.py'),
+                                                   'fastai_accum.batchnorm.statistics.Site._as_prior': ( 'batchnorm/statistics.html#site._as_prior',
+                                                                                                         'fastai_accum/batchnorm/statistics.py'),
                                                    'fastai_accum.batchnorm.statistics.Site._first_estimate': ( 'batchnorm/statistics.html#site._first_estimate',
                                                                                                                'fastai_accum/batchnorm/statistics.py'),
                                                    'fastai_accum.batchnorm.statistics.Site.add_others': ( 'batchnorm/statistics.html#site.add_others',

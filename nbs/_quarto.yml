@@ -16,6 +16,7 @@ website:
     collapse-level: 2
     contents:
       - index.ipynb
+      - guarantees.md
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: The large batch

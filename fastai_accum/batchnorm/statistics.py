@@ -19,7 +19,7 @@ from torch import Tensor
 _FORWARD_WEIGHT, _FORWARD_MOMENTUM = 1.0, 0.5
 _BACKWARD_WEIGHT, _BACKWARD_MOMENTUM = 4.0, 0.3
 _RUNNING_WEIGHT = 0.25  # for running statistics, which may come from other data
-_REHEARSED_WEIGHT = 2.0
+_REHEARSED_WEIGHT = 2.0  # for those of the same micro-batches
 ROWS_BEFORE_POOLING = 8
 _POOLED, _OTHERS = -1, -2  # keys of the rows that stand for earlier micro-batches, and for the other processes
 
@@ -119,15 +119,13 @@ class Site:
             total = torch.add(total, prior, alpha=weight)
         return total, self._sums_size + weight * self._window_size
 
-    def take_as_prior(self, loss_scale: Tensor | float) -> None:
+    def take_as_prior(self) -> None:
         "What has been gathered comes from the very micro-batches that will run next."
-        self._prior, self._prior_weight = pool(self.rows.values()), _REHEARSED_WEIGHT
-        if self._prior.size < 8 and self.estimate is not None:
-            self._prior = self.estimate
-        if self.sums is not None:
-            sums = self.sums * (self._window_size / self._sums_size) / loss_scale
-            self._prior_sums = sums.nan_to_num(0.0, 0.0, 0.0)
+        self._prior, self._prior_weight = self._as_prior(pool(self.rows.values())), _REHEARSED_WEIGHT
         self.clear()
+
+    def _as_prior(self, window: Moments) -> Moments | None:
+        return self.estimate if window.size < 8 else window  # very few values are a poor prior on their own
 
     def own_share(self, to_true_scale: Tensor | float) -> tuple[Tensor, float, float]:
         "This process's mean, variance and any sums, stacked; their size; and a full window's."
@@ -165,8 +163,7 @@ class Site:
         fullness = min(1.0, window.size / self._window_size)
         prior, share = self._prior, _FORWARD_MOMENTUM * fullness
         if prior is None or self._prior_weight != _FORWARD_WEIGHT:
-            # A window of very few values is a poor prior on its own.
-            self._prior = self.estimate if window.size < 8 else window
+            self._prior = self._as_prior(window)
         else:
             self._prior = prior._replace(size=1 - share).merge(window._replace(size=share))
         self._prior_weight = _FORWARD_WEIGHT

@@ -38,7 +38,7 @@ from ..plain.upstream import BatchNorm, backward_pass_id
 
 # %% ../../nbs/batchnorm/05_window.ipynb #4fc53da9
 OPENING_SAMPLES = 32  # the most that a rehearsal waits for
-_REHEARSALS = (Pass.FORWARD,) * 2 + (Pass.SWEEP,) * 2
+_REHEARSALS = Pass.FORWARD, Pass.FORWARD, Pass.FULL
 
 # %% ../../nbs/batchnorm/05_window.ipynb #babb68d4
 class WindowBatchNorm:
@@ -126,10 +126,10 @@ class WindowBatchNorm:
 
     def rehearsals(self) -> Iterator[None]:
         "Run the window's micro-batches so far once more at each step. The last time counts."
-        for kind in *_REHEARSALS, Pass.FULL:
+        for kind in _REHEARSALS:
             for layer, site in self._sites():
                 if not self.layers[layer].has_priors and is_accumulating(layer):
-                    site.take_as_prior(self.position.loss_scale)
+                    site.take_as_prior()
             self.settling.kind = kind
             yield
 
