@@ -1,9 +1,9 @@
 """A U-Net at batch size 1
 
-fastai's `unet_learner` on the first two stages of `timm/resnet18.a1_in1k`, unfrozen. Each image is a 48×48 canvas with
-two Fashion-MNIST items at random places, and its mask gives each item's pixels its class. 100 updates of 16 images,
-Adam, one cycle up to 0.003. The score is `DiceMulti` over the 11 classes on 500 canvases of test items, as mean ±
-standard deviation of 3 seeds. GroupNorm takes the place of each BatchNorm, with its weight and bias; its update does
+fastai's `unet_learner` on the first two stages of `timm/resnet18.a1_in1k`, unfrozen. Each image is a 32×32 canvas with
+two Fashion-MNIST items of 20×20 at random places, and its mask gives each item's pixels its class. 120 updates of 16
+images, Adam, one cycle up to 0.003. The score is `DiceMulti` over the 11 classes on 500 canvases of test items, as mean
+± standard deviation of 3 seeds. GroupNorm takes the place of each BatchNorm, with its weight and bias; its update does
 not depend on the micro-batch.
 """
 
@@ -28,11 +28,12 @@ WAYS = {
 
 def canvases(part: str, count: int) -> tuple[Tensor, Tensor]:
     items, labels = fashion_mnist(part)
-    images, masks = items.min().repeat(count, 1, 48, 48), torch.zeros(count, 48, 48, dtype=torch.long)
+    images, masks = items.min().repeat(count, 1, 32, 32), torch.zeros(count, 32, 32, dtype=torch.long)
     for number, index in enumerate(torch.randperm(len(items))[: 2 * count]):
-        (top, left), is_item = torch.randint(21, (2,)), items[index, 0] > -0.6
-        images[number // 2, 0, top : top + 28, left : left + 28][is_item] = items[index, 0][is_item]
-        masks[number // 2, top : top + 28, left : left + 28][is_item] = labels[index] + 1
+        item = nn.functional.interpolate(items[index, None], 20, mode="area")[0, 0]
+        (top, left), is_item = torch.randint(13, (2,)), item > -0.6
+        images[number // 2, 0, top : top + 20, left : left + 20][is_item] = item[is_item]
+        masks[number // 2, top : top + 20, left : left + 20][is_item] = labels[index] + 1
     return images.expand(-1, 3, -1, -1), masks
 
 
@@ -46,7 +47,7 @@ def use_groupnorm(model: nn.Module) -> None:
 def train(way: str, seed: int) -> float:
     torch.manual_seed(seed)
     size, callbacks = WAYS[way]
-    dls = DataLoaders(loader(canvases("train", 100 * 16), size), loader(canvases("t10k", 500), 50), device=DEVICE)
+    dls = DataLoaders(loader(canvases("train", 120 * 16), size), loader(canvases("t10k", 500), 50), device=DEVICE)
     learn = unet_learner(
         dls,
         lambda **_: timm.create_model("resnet18.a1_in1k", pretrained=True),

@@ -39,7 +39,7 @@ class AccumulateBatchNorm(WindowCallback):
         self,
         exact: bool = False,  # Replay each window until its statistics settle, instead of estimating them in one pass
         *,
-        tol: float | None = None,  # They have settled once a pass changes them by less; None goes on to rounding
+        tol: float | None = None,  # They have settled once a pass changes them by less; None is 1e-5 in float32
         max_passes: int | None = None,  # Stop here anyway, with a warning
         freeze: bool = False,  # Layers that came with trained statistics keep them, and normalise with them
     ) -> None:

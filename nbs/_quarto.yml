@@ -29,6 +29,7 @@ website:
         contents: [21_answers.ipynb, real_models.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
         contents:
+          - releases.md
           - benchmarks.md
           - 20_demo.ipynb
           - contributing.md

@@ -1,6 +1,6 @@
 """Learners whose saved files are kept in `stored/`. `python stored_files.py FOLDER` writes a new set.
 
-The exports name `deepen` in this module, so it must stay.
+The exports name `deepen` and `KeywordModel` in this module, so they must stay.
 """
 
 import sys
@@ -15,6 +15,7 @@ from fastai_accum import (
     AccumulateBatchNorm,
     AccumulateGradients,
     CheckpointActivations,
+    ChunkOutputLayer,
     ExplainRetainGraph,
     GradientNoiseScale,
     GrowNetwork,
@@ -24,6 +25,7 @@ from fastai_accum import (
     TokenNormalize,
     TruncateBPTT,
     convert_batchnorm,
+    hf_learner,
 )
 
 
@@ -35,7 +37,7 @@ def deepen(model):
     model.insert(1, IdentityBlock(block()))
 
 
-# Between them they hold every class of ours that a file can name.
+# With the keyword learner below, they hold every class of ours that a file can name.
 CALLBACKS = {
     "gathering": lambda: [
         AccumulateGradients(8),
@@ -65,7 +67,38 @@ def new_learner(name, path="."):
     return learn.remove_cb(ProgressCallback)
 
 
+class KeywordModel(nn.Module):
+    "Called as Hugging Face's models are. It stands in for them, so that the files do not hang on their release."
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(40, 3), nn.Linear(3, 40)
+        self.norms = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.BatchNorm1d(4))
+        self.norms[0](INPUTS)  # it comes with trained statistics, and the other does not
+
+    def forward(self, input_ids, labels):
+        logits = self.head(self.norms(self.embed(input_ids)))
+        return {"loss": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()), "logits": logits}
+
+
+IDS = (20 + 19 * INPUTS[..., 0]).long()
+KEYWORD_BATCHES = [{"input_ids": ids, "labels": ids.roll(1, 1)} for ids in IDS.split(8)]
+
+
+def keyword_learner(path="."):
+    torch.manual_seed(0)
+    cbs = [MicroBatch(2), ChunkOutputLayer("head"), AccumulateBatchNorm(freeze=True)]
+    learn = hf_learner(KeywordModel(), KEYWORD_BATCHES, KEYWORD_BATCHES, cbs=cbs, path=path, model_dir=".")
+    learn.logger = noop
+    return learn.remove_cb(ProgressCallback).to_budget("10MB")
+
+
 def write(folder):
+    learn = keyword_learner(folder)
+    learn.fit(1, 0.01)
+    learn.save("keywords")
+    learn.export("keywords.pkl")
+    torch.save(torch.tensor(learn.validate()[0]), Path(folder) / "keywords_loss.pt")
     for name in CALLBACKS:
         learn = new_learner(name, folder)
         learn.fit(1, 0.01)

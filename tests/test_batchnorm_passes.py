@@ -21,10 +21,10 @@ ROUTES = {
 }
 
 
-def wide(depth=6):
+def wide(depth=6, width=96):
     "Its gradients take more room than a window's activations."
-    blocks = (nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.Tanh()) for _ in range(depth))
-    return nn.Sequential(nn.Linear(5, 96), *blocks, nn.Linear(96, 3)).double()
+    blocks = (nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Tanh()) for _ in range(depth))
+    return nn.Sequential(nn.Linear(5, width), *blocks, nn.Linear(width, 3)).double()
 
 
 def exactly(model, data, route, size=4, prepare=lambda learn: None):
@@ -97,7 +97,9 @@ def test_gradients_that_are_views_of_one_buffer_stay_so():
     assert {p.grad.untyped_storage().data_ptr() for p in learn.model.parameters()} == {learn.flat.data_ptr()}
 
 
-@pytest.mark.parametrize("make, data", [(wide, lambda: classes(32)), (cnn, lambda: images(32, side=48))])
+@pytest.mark.parametrize(
+    "make, data", [(partial(wide, 6, 256), lambda: classes(32)), (cnn, lambda: images(32, side=48))]
+)
 def test_exact_mode_takes_one_micro_batchs_memory_and_the_inputs(make, data):
     x, y = data()
 

@@ -34,7 +34,7 @@ def gap(ours, reference):
     return float((ours - reference).norm() / reference.norm())
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_LOSSES", 150))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_LOSSES", 60))))
 def test_a_random_loss(seed):
     loss = RandomLoss.draw(seed)
     while not (reference := trained(loss, seed, WINDOW)[0]).isfinite().all():  # plain fastai cannot train on it

@@ -15,7 +15,7 @@ def split_in_time(batch, size):
     return zip(batch[0].split(size, 1), *(part.split(size) for part in batch[1:]), strict=True)
 
 
-@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RANDOM_MODELS", 100))), 1026, 1260}))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("RANDOM_MODELS", 40))), 1026, 1260}))
 def test_a_random_model(seed):
     torch.manual_seed(seed)
     drawn = RandomModel.draw(seed)

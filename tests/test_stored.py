@@ -8,7 +8,7 @@ import pytest
 import stored_files
 import torch
 from fastai.basics import DataLoaders, load_learner
-from stored_files import CALLBACKS, INPUTS, TARGETS, deepen, new_learner
+from stored_files import CALLBACKS, INPUTS, TARGETS, deepen, keyword_learner, new_learner
 
 FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -31,7 +31,25 @@ def test_saved_weights_and_optimizers_load_and_resume(folder, name):
     assert max(state.get("step", 0) for state in learn.opt.state.values()) > len(learn.recorder.losses)
 
 
+def assert_the_keyword_learner_goes_on(learn, folder, **options):
+    assert learn.validate()[0] == pytest.approx(float(torch.load(folder / "keywords_loss.pt")))
+    norms = learn.model.norms[::2]
+    before = [layer.running_mean.clone() for layer in norms]
+    learn.fit(2, 0.01, **options)
+    assert [torch.equal(layer.running_mean, old) for layer, old in zip(norms, before, strict=True)] == [True, False]
+
+
+@pytest.mark.parametrize("folder", FOLDERS[2:], ids=lambda folder: folder.name)  # since 0.3.0
+def test_a_saved_keyword_learner_resumes_with_its_frozen_layers(folder):
+    assert_the_keyword_learner_goes_on(keyword_learner(folder).load("keywords"), folder, start_epoch=1)
+
+
 def check_exports(folder):
+    if folder not in FOLDERS[:2]:
+        learn, fresh = load_learner(folder / "keywords.pkl"), keyword_learner()
+        assert set(map(type, learn.cbs)) == set(map(type, fresh.cbs)) and learn.within_budget.plan.peak < 1e7
+        learn.dls = fresh.dls
+        assert_the_keyword_learner_goes_on(learn, folder)
     for name, make in CALLBACKS.items():
         learn = load_learner(folder / f"{name}.pkl")
         assert {type(callback) for callback in make()} <= set(map(type, learn.cbs))

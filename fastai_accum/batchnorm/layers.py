@@ -170,7 +170,9 @@ class _AccumBatchNorm(BatchNorm):
         if position.index is None or not x.numel():
             return BatchNorm.forward(self, x)
         self._check_input_dim(x)  # type: ignore[no-untyped-call]
-        dtype, weight, bias = torch.promote_types(x.dtype, torch.float32), self.weight, self.bias
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        weight: Tensor | None = self.weight
+        bias: Tensor | None = self.bias
         with DisableTorchFunction():
             row = moments_of(x.detach(), dtype)
             site, moments = statistics.site_for(self, row)
