@@ -2272,6 +2272,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.registries': ( 'plain/upstream.html#registries',
                                                                                          'fastai_accum/plain/upstream.py'),
+                                             'fastai_accum.plain.upstream.staying_in_backward': ( 'plain/upstream.html#staying_in_backward',
+                                                                                                  'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.unfolds_patches': ( 'plain/upstream.html#unfolds_patches',
                                                                                               'fastai_accum/plain/upstream.py'),
                                              'fastai_accum.plain.upstream.version': ( 'plain/upstream.html#version',

@@ -8,14 +8,22 @@ from fastai.text.all import Adam, CrossEntropyLossFlat, CSVLogger, DataLoader, G
 from fastai.vision.all import Callback, MixUp, TensorImage, TfmdDL, Transform, aug_transforms
 from loss_cases import COUPLED, PROBLEMS, WEIGHT
 from random_models import STATEFUL, Mixed
-from real_models import Setup, sentences
+from real_models import Setup, Wired, sentences
 from support import ClassesFirst, accumulation_error, classes, learner, mlp, padded_tokens, randn, weights
 from text_models import VOCABULARY, CausalLM, awd_lstm_learner, padded_ids
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import StochasticDepth
 
-from fastai_accum import AccumulateGradients, GrowNetwork, IdentityBlock, MicroBatch, TokenNormalize
+from fastai_accum import (
+    AccumulateGradients,
+    CheckpointActivations,
+    GrowNetwork,
+    IdentityBlock,
+    MicroBatch,
+    TokenNormalize,
+)
 
 
 def with_batchnorm():
@@ -37,6 +45,18 @@ def test_exact_set_ups_with_dropout(reduction, cbs):
     check = learner(model, (ids[:, :-1], ids[:, 1:]), 4, loss, cbs()).check_accumulation()
     assert check.exact and check.error < 1e-9 and check.causes == []
     assert repr(check).startswith("Exact")
+
+
+@pytest.mark.parametrize("way", ["general route", "our checkpoint", "checkpoint", "reentrant checkpoint"])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_dropout_is_set_aside_where_backward_recomputes_it(way):
+    def forward(m, x):
+        is_own = way.endswith("checkpoint") and way != "our checkpoint"
+        return checkpoint(m.rest, m.first(x), use_reentrant="reentrant" in way) if is_own else m.rest(m.first(x))
+
+    model = Wired(forward, first=mlp(5), rest=nn.Sequential(mlp(5), nn.Dropout(), mlp()))
+    cbs = [MicroBatch(3, whole_loss=way == "general route"), *[CheckpointActivations("rest")] * way.startswith("our")]
+    assert learner(model, classes(), 16, nn.CrossEntropyLoss(), cbs).check_accumulation().error < 1e-9
 
 
 @pytest.mark.parametrize(

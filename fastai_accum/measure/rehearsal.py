@@ -24,7 +24,7 @@ from ..model.moving_state import ParameterGuard
 from ..plain.determinism import EqualNoise
 from ..plain.problems import Warnings
 from ..plain.snapshot import RandomState, Snapshot
-from ..plain.upstream import DisableTorchFunction
+from ..plain.upstream import DisableTorchFunction, staying_in_backward
 from ..window.fastai_names import STEP, WITH_EVENTS, optimized
 from ..window.runner import Runner
 
@@ -115,7 +115,7 @@ class Rehearsal:
         self._batches.append(index)
         random_state, noise = RandomState(), _NotingPrecision(self.dtypes)
         try:
-            with noise:
+            with noise, staying_in_backward(noise):
                 run(index, batch)
         finally:
             self.has_noise, self.is_random = (

@@ -9,11 +9,12 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
            'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'own_call',
            'is_compiled', 'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
-           'is_saved_buffer', 'gradient_hooks', 'communication_hooks', 'FunctionMode']
+           'is_saved_buffer', 'gradient_hooks', 'communication_hooks', 'FunctionMode', 'staying_in_backward']
 
 # %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from types import CodeType
 from typing import Any, TypeAlias, cast
@@ -173,3 +174,20 @@ class FunctionMode(TorchFunctionMode):
         with self:
             errors, reduction = (args[0] - args[1]).abs() * weight, kwargs["reduction"]
             return errors if reduction == "none" else errors.sum() / (weight.sum() if reduction == "mean" else 1)
+
+# %% ../../nbs/plain/01_upstream.ipynb #a775ed78
+@contextmanager
+def staying_in_backward(mode: TorchFunctionMode) -> Iterator[None]:
+    "A mode is off while it handles a call to `backward`, and so misses whatever is recomputed there."
+    module: Any = torch.autograd
+    engine = module._engine_run_backward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return engine(*args, **kwargs)
+
+    module._engine_run_backward = run
+    try:
+        yield
+    finally:
+        module._engine_run_backward = engine
