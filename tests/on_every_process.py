@@ -26,6 +26,7 @@ from support import (
     CpuMixedPrecision,
     RaiseAt,
     Retrace,
+    SkipValidation,
     Trained,
     Watch,
     classes,
@@ -438,6 +439,17 @@ def test_sliding_batchnorm_moves_running_statistics_by_all_processes():
     )
     torch.testing.assert_close(dict(ours.model.named_buffers()), dict(reference.model.named_buffers()))
     assert type(ours.model[0]) is nn.BatchNorm1d
+
+
+@pytest.mark.parametrize("is_general", [False, True])
+def test_sliding_batchnorm_comes_to_the_windows_gradient_when_nothing_changes(is_general):
+    "Every micro-batch is the same, and so is every window, so the priors become the window's own numbers."
+    model, data = cnn(), tuple(each.repeat(2 * WORLD, *[1] * (each.ndim - 1)) for each in images(4))
+    gradients = lambda: [Watch("before_step", lambda learn: learn.opt.param_lists[0][0].grad.clone())]  # noqa: E731
+    cbs = [MicroBatch(4, whole_loss=is_general), AccumulateBatchNorm()]
+    ours, reference = pair(model, data, F.cross_entropy, [8] * WORLD, 1, cbs, gradients)
+    train(ours, reference, lambda learn: learn.fit(30, 0.0, cbs=SkipValidation()))
+    assert (ours.watch.seen[-1] - reference.watch.seen[-1]).norm() < 0.01 * reference.watch.seen[-1].norm()
 
 
 def test_plain_batchnorm_warns():
