@@ -18,7 +18,7 @@ from torch import nn
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients
 
 TIMED = {
-    "ResNet-18, 224×224, micro-batch 2": (torchvision.models.resnet18, (3, 224, 224), 2, 5),
+    "ResNet-18, 224×224, micro-batch 2": (torchvision.models.resnet18, (3, 224, 224), 2, 4),
     "ResNet-18, 64×64, micro-batch 4": (torchvision.models.resnet18, (3, 64, 64), 4, 12),
     "three-block ResNet, 28×28, micro-batch 2": (small_resnet, (1, 28, 28), 2, 80),
 }

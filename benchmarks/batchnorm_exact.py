@@ -3,8 +3,8 @@
 timm's pretrained ResNets after 12 updates on Fashion-MNIST, with a window of 32 and micro-batches of 4. Time is that of
 the updates after a fit's first, in float32, in passes of stock BatchNorm under `AccumulateGradients`. The peak is the
 profiler's over a whole fit of two updates with SGD and `tol=0.3`, less the window's inputs, against that of the same
-stock fit. The error is that of one update against the real batch's: in float64 at 64 pixels, and in float32 at 224.
-At 224 pixels the window does not fit a preview, so the means and variances take passes of their own.
+stock fit. The error is that of one update against the real batch's: in float64 at 64 pixels, and in float32 at 160.
+At 160 pixels the window does not fit a preview, so the means and variances take passes of their own.
 """
 
 import copy
@@ -60,6 +60,6 @@ def row(name: str, side: int, dtype: torch.dtype, updates: int) -> list[str]:
 
 
 def run() -> list[str]:
-    rows = [("resnet18", 64, torch.float64, 4), ("resnet50", 64, torch.float64, 3), ("resnet18", 224, torch.float32, 2)]
+    rows = [("resnet18", 64, torch.float64, 3), ("resnet50", 64, torch.float64, 2), ("resnet18", 160, torch.float32, 2)]
     header = ["", f"error with `tol={TOL:g}`", "its time, in passes", "time with the default `tol`", "peak"]
     return [table(header, [row(*each) for each in rows])]

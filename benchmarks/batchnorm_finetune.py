@@ -1,8 +1,8 @@
 """BatchNorm in fine-tuning
 
 `timm/resnet18.a1_in1k` on Fashion-MNIST at 56×56: 64 updates of 32 images, Adam, one cycle up to 0.001. Accuracy on
-3,000 test images, as mean ± standard deviation of 5 seeds. With frozen statistics the update does not depend on the
-micro-batch.
+3,000 test images, as mean ± standard deviation of 5 seeds, or 3 for the second and last rows. With frozen
+statistics the update does not depend on the micro-batch.
 """
 
 from functools import partial
@@ -35,4 +35,5 @@ def train(way: str, seed: int) -> float:
 
 
 def run() -> list[str]:
-    return [table(["", "accuracy, %"], ([way, over_seeds(partial(train, way), 5)] for way in WAYS))]
+    seeds = zip(WAYS, [5, 3, 5, 3], strict=True)
+    return [table(["", "accuracy, %"], ([way, over_seeds(partial(train, way), count)] for way, count in seeds))]

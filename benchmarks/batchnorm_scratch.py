@@ -32,8 +32,8 @@ def train(micro_batch: int, sliding: bool, norm: type, seed: int) -> float:
 def run() -> list[str]:
     rows = {"real batch": (32, False, nn.BatchNorm2d), "GroupNorm": (32, False, partial(nn.GroupNorm, 8))}
     rows |= {
-        "sliding, micro-batch 1": (1, True, nn.BatchNorm2d),
-        "stock BatchNorm, micro-batch 1": (1, False, nn.BatchNorm2d),
+        "sliding, micro-batch 2": (2, True, nn.BatchNorm2d),
+        "stock BatchNorm, micro-batch 2": (2, False, nn.BatchNorm2d),
     }
     return [
         table(["", "accuracy, %"], ([name, over_seeds(partial(train, *setting))] for name, setting in rows.items()))

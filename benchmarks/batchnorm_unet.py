@@ -1,7 +1,7 @@
 """A U-Net at batch size 1
 
 fastai's `unet_learner` on the first two stages of `timm/resnet18.a1_in1k`, unfrozen. Each image is a 32×32 canvas with
-two Fashion-MNIST items of 20×20 at random places, and its mask gives each item's pixels its class. 120 updates of 16
+two Fashion-MNIST items of 20×20 at random places, and its mask gives each item's pixels its class. 90 updates of 16
 images, Adam, one cycle up to 0.003. The score is `DiceMulti` over the 11 classes on 500 canvases of test items, as mean
 ± standard deviation of 3 seeds. GroupNorm takes the place of each BatchNorm, with its weight and bias; its update does
 not depend on the micro-batch.
@@ -47,7 +47,7 @@ def use_groupnorm(model: nn.Module) -> None:
 def train(way: str, seed: int) -> float:
     torch.manual_seed(seed)
     size, callbacks = WAYS[way]
-    dls = DataLoaders(loader(canvases("train", 120 * 16), size), loader(canvases("t10k", 500), 50), device=DEVICE)
+    dls = DataLoaders(loader(canvases("train", 90 * 16), size), loader(canvases("t10k", 500), 50), device=DEVICE)
     learn = unet_learner(
         dls,
         lambda **_: timm.create_model("resnet18.a1_in1k", pretrained=True),

@@ -1,8 +1,8 @@
 """Text of uneven length
 
 distilgpt2 on 128 shuffled paragraphs of Python's documentation, cut at 128 tokens: 4 windows of 32 at micro-batch 4,
-timed as in the section above. The peers pad each micro-batch to its own longest paragraph. `n_tokens=512`
-is what their micro-batch holds at its longest. Every row trains on the same tokens, so the speed-up is that of tokens
+timed as in the section above. The Trainer pads each micro-batch to its own longest paragraph. `n_tokens=512`
+is what its micro-batch holds at its longest. Every row trains on the same tokens, so the speed-up is that of tokens
 per second; it is from the total time, less the first window's. The last column, which sets the memory, is the most
 positions that went through the model at once.
 
@@ -17,9 +17,9 @@ from typing import Any
 
 from common import table
 from models import PADDING, CausalLM, collate_pair, own_loss, paragraphs
-from peers import FRAMEWORKS, Job, quartiles, splitting, taking_turns, with_trainer
+from peers import Job, quartiles, splitting, taking_turns, with_trainer
 
-TOOLS = FRAMEWORKS | {
+TOOLS = {"Trainer": with_trainer} | {
     "`MicroBatch(4, pad_idx=…)`": partial(splitting, size=4, pad_idx=PADDING),
     "`MicroBatch(n_tokens=512, pad_idx=…)`": partial(splitting, n_tokens=512, pad_idx=PADDING),
 }
@@ -46,10 +46,10 @@ def run() -> list[str]:
         models[name].gpt.get_input_embeddings().register_forward_pre_hook(partial(note, name))
     seconds = taking_turns({name: partial(tool, jobs[name], models[name]) for name, tool in tools.items()})
     rates = {name: sum(lengths[name][32:]) / sum(seconds[name][1:]) for name in tools}
-    fastest, rows = max(FRAMEWORKS, key=rates.__getitem__), []
+    baseline, rows = "Trainer", []
     for name in tools:
-        by_window = quartiles(seconds[fastest], seconds[name]) if name in TOOLS and name != fastest else ""
-        speed_up = f"{rates[name] / rates[fastest]:.2f}×"
+        by_window = quartiles(seconds[baseline], seconds[name]) if name in TOOLS and name != baseline else ""
+        speed_up = f"{rates[name] / rates[baseline]:.2f}×"
         rows.append([name, f"{rates[name]:.0f}", speed_up, by_window, f"{seconds[name][0]:.1f} s", largest[name]])
-    header = ["", "tokens/s", "speed-up over the fastest framework", "by window", "first window", "positions"]
+    header = ["", "tokens/s", "speed-up over the Trainer", "by window", "first window", "positions"]
     return [table(header, rows)]

@@ -1,7 +1,7 @@
 """Several processes
 
 Two processes of one thread each on one machine's CPU, over gloo, with a model in `DistributedDataParallel`: an MLP of
-8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 15 rounds of 8 updates. A communication
+8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 9 rounds of 8 updates. A communication
 hook counts the gradient's bytes. The bare loop uses `no_sync`.
 
 The accuracy is that of "BatchNorm from scratch", with each window of 32 dealt out to the processes.
@@ -57,8 +57,8 @@ def speed() -> str:
         runs[name] = partial(bare_epoch, model, batches)
         if name in callbacks:
             runs[name] = partial(quiet_learner(model, batches, F.cross_entropy, [callbacks[name]]).fit, 1)
-    seconds = interleaved(runs, 15)
-    rows = [[name, f"{sent[name] / (16 * 8):.0f}", ratio(seconds[name], seconds["bare loop"])] for name in runs]
+    seconds = interleaved(runs, 9)
+    rows = [[name, f"{sent[name] / (10 * 8):.0f}", ratio(seconds[name], seconds["bare loop"])] for name in runs]
     return table(["", "all-reduces per update", "time against the bare loop"], rows)
 
 
@@ -70,8 +70,7 @@ def launched(processes: int, job: str) -> str:
 
 
 def run() -> list[str]:
-    rows = [["real batch, one process", over_seeds(partial(train, 32, False, nn.BatchNorm2d))]]
-    rows += [[f"sliding, micro-batch 2, {count} processes", launched(count, "accuracy")] for count in (2, 4)]
+    rows = [[f"sliding, micro-batch 2, {count} processes", launched(count, "accuracy")] for count in (2, 4)]
     return [launched(2, "speed"), table(["", "accuracy, %"], rows)]
 
 

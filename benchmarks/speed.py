@@ -7,7 +7,7 @@ set-up and our tests of the first window, stands apart. Peak memory is over two 
 gradients and optimizer state but without the weights.
 
 - MLP: 784-128-10, micro-batch 8, window 64; 40 turns of 10 updates.
-- ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 20 turns of one update.
+- ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 12 turns of one update.
 """
 
 import copy
@@ -58,5 +58,5 @@ def run() -> list[str]:
     tools = PEERS | OURS
     return [
         compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools | FASTAI_LOADER, updates=10),
-        compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(21 * 32, (3, 64, 64), 32), tools),
+        compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(13 * 32, (3, 64, 64), 32), tools),
     ]
