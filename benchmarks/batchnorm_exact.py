@@ -3,7 +3,8 @@
 timm's pretrained ResNets after 12 updates on Fashion-MNIST, with a window of 32 and micro-batches of 4. Time is that of
 the updates after a fit's first, in float32, in passes of stock BatchNorm under `AccumulateGradients`. The peak is the
 profiler's over a whole fit of two updates with SGD and `tol=0.3`, less the window's inputs, against that of the same
-stock fit. The error is that of one update against the real batch's: in float64 at 64 pixels, and in float32 at 160.
+stock fit. The error is that of one update against the real batch's: in float64 at 64 pixels, and in float32 at 160,
+where it includes the rounding of both runs.
 At 160 pixels the window does not fit a preview, so the means and variances take passes of their own.
 """
 

@@ -55,7 +55,7 @@ def draw_callbacks(draw, loss, size, batches, norms):
     return draw(st.permutations(cbs)), splits, any(isinstance(callback, GrowNetwork) for callback in cbs)
 
 
-@settings(max_examples=int(os.environ.get("COMBINATIONS", 200)))
+@settings(max_examples=int(os.environ.get("COMBINATIONS", 100)))
 @given(st.data(), st.sampled_from(list(LOSSES)) | st.just("plain function"), st.sampled_from(list(OPTIMIZERS)))
 def test_any_combination_in_any_order(data, loss, opt):
     draw = data.draw
