@@ -8,6 +8,8 @@ format:
     code-overflow: wrap
     tbl-colwidths: false
     css: styles.css
+    grid:
+      body-width: 1000px
 
 website:
   search: true

@@ -65,7 +65,7 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 class Position:
     "Where training stands. One is shared by all the layers of a model."
 
-    def __init__(self, keeps_rows: bool, processes: int) -> None:
+    def __init__(self, keeps_rows: bool, processes: int = 1) -> None:
         self.keeps_rows, self.processes = keeps_rows, processes
         self.index: int | None = None  # of the micro-batch in its window; None while no micro-batch is running
         self.visit = 0  # counts forward passes
