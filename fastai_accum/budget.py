@@ -45,6 +45,7 @@ from .output_layer import ChunkOutputLayer
 from .plain.budget import read_bytes, show_bytes, show_need
 from .plain.problems import Warnings
 from .rotate import RotateLayers
+from .window.fastai_names import is_dry_run
 from .window.findings import Part
 
 # %% ../nbs/16_budget.ipynb #67070818
@@ -199,7 +200,7 @@ class WithinBudget(WindowCallback):
 
     def _arrange(self, is_fit: bool) -> None:
         learn = self.learn
-        if is_fit and "_is_rehearsal" not in vars(learn) and _need(learn) != self._planned_for:
+        if is_fit and not is_dry_run(learn) and _need(learn) != self._planned_for:
             self._make_plan(learn)
         elif any(map(_sets_window, _users_callbacks(learn))):  # added since; the next fit plans for it
             learn.remove_cbs([each for each in learn.cbs if isinstance(each, MicroBatch) and each._is_for_budget])

@@ -20,6 +20,7 @@ from fastcore.basics import patch
 
 from .accumulate import AccumulateGradients
 from .distributed.ddp import find_wrapper
+from .fit.loaders import for_dry_run
 from .fit.shards import distributed_trainer
 from .fit.stages import WindowCallback
 from .loss.denominators import DEFAULT_IGNORE_INDEX
@@ -221,7 +222,7 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
     ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None
     with same_shuffle_afterwards(self.dls.train), leaving_no_trace():
-        epoch = epoch_of(self.dls.train, DEFAULT_IGNORE_INDEX if ignored is None else ignored)
+        epoch = epoch_of(for_dry_run(self, self.dls.train), DEFAULT_IGNORE_INDEX if ignored is None else ignored)
         if following := followers(self):
             with suppress(AttributeError):  # one of them reads what only a real fit has, such as the recorder
                 comparison = _Comparison(self, epoch, [each for each in self.cbs if each in (*callbacks, *following)])

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['CheckpointPlan', 'CheckpointActivations']
 
-# %% ../nbs/10_checkpointing.ipynb #fde172d9
-from contextlib import AbstractContextManager
+# %% ../nbs/10_checkpointing.ipynb #3a93fc96
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from fastai.callback.core import Callback
+import torch
+from fastai.callback.core import Callback, TrainEvalCallback
 
+from .batch.axes import count_samples
 from .distributed.ddp import unwrapped
+from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.stages import WindowCallback
-from .measure.placing import cheapest_within, profile_of
-from .measure.understudy import gradient_callbacks
+from .measure.placing import cheapest_within
 from .model.blocks import called_modules
 from .model.placement import Profile, Segment, checkpointed
+from .plain.attributes import swapped
 from .plain.budget import read_bytes, show_bytes
 from .plain.problems import plural
 
@@ -39,7 +43,10 @@ class CheckpointPlan:
 class CheckpointActivations(WindowCallback):
     "Recompute parts of the model during backward, for the length of a fit."
 
+    order, run_valid = 100, False  # after every callback that may change the model's inputs
     _uses_window = False
+    _stateattrs = ("_place",)
+    _place: Callable[[], None] | None = None  # until a fit's first batch
     _conflicts = ("ParallelTrainer",)
     _placed: list[list[str]] | None = None  # by `to_budget`, which has measured them
 
@@ -56,25 +63,48 @@ class CheckpointActivations(WindowCallback):
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _share(self, is_fit: bool) -> Plan:
-        if not is_fit:
-            return Plan()
-        named = self._choose() if self._placed is None else self._placed
-        return Plan(parts=(lambda _: self._checkpointed(named),))
+        if is_fit and self._modules is not None:
+            called_modules(unwrapped(self.learn.model), self._modules)  # refuses before anything has acted
+        return Plan(parts=(self._checkpointing,))
 
-    def _choose(self) -> list[list[str]]:
-        learn = self.learn
-        parts = [] if self._modules is None else called_modules(unwrapped(learn.model), self._modules)
-        others = [callback for callback in gradient_callbacks(learn) if callback is not self]
-        if (profile := profile_of(learn, others)) is None:
-            return []
+    @contextmanager
+    def _checkpointing(self, loop: Loop) -> Iterator[None]:
+        def place() -> None:
+            self._place = None
+            stack.enter_context(self._checkpointed(self._choose(loop) if self._placed is None else self._placed))
+
+        with ExitStack() as stack, swapped(self, _place=place):
+            if self._placed is not None:
+                place()
+            yield
+
+    def before_batch(self) -> None:
+        if self._place:
+            self._place()
+
+    def _choose(self, loop: Loop) -> list[list[str]]:
+        "On the first real batch, so that nothing but the model is run for it."
+        learn, xb = self.learn, loop.source.first_inputs()
+        model = unwrapped(learn.model)
+        with (
+            loop.runner.aside(keeps_samples_apart=count_samples(xb, ()) == 1),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            profile = Profile(model, xb)
         if self._modules is not None:
-            segments: list[Segment] = [(part,) for part in parts if part in profile.calls]
+            segments: list[Segment] = [
+                (part,) for part in called_modules(model, self._modules) if part in profile.calls
+            ]
             if not segments:
                 raise ValueError(
                     f"modules={self._modules!r} holds nothing that the model calls. See model.named_modules()."
                 )
         elif self._memory:
-            segments = cheapest_within(self._memory, learn, others, profile)
+            ours: list[Callback] = [
+                each for each in learn.cbs if isinstance(each, WindowCallback | TrainEvalCallback) and each is not self
+            ]
+            with swapped(loop.runner.findings.splitter, is_paused=True):
+                segments = cheapest_within(self._memory, learn, ours, profile)
         else:
             segments = profile.lowest()
         return self._adopt(profile, segments)

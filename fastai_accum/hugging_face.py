@@ -6,7 +6,8 @@
 __all__ = ['ReadOutputs', 'models_own_loss', 'WeighTokens', 'KeywordLearner', 'hf_learner']
 
 # %% ../nbs/18_hugging_face.ipynb #f3f6b7d9
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
 from fastai.callback.core import Callback
@@ -22,7 +23,7 @@ from .fit.stages import WindowCallback
 from .loss.denominators import DEFAULT_IGNORE_INDEX
 from .model.blocks import is_a
 from .model.keywords import ByBlocks, as_keywords, label_names, read_output, skipped_labels
-from .plain.upstream import forward_hooks
+from .plain.upstream import hook_registries
 from .window.runner import Runner
 
 # %% ../nbs/18_hugging_face.ipynb #3d2e1f5b
@@ -80,9 +81,27 @@ class _Loaders(DataLoaders):  # type: ignore[misc]
         "For `export`. fastai's own needs its own datasets."
         return DataLoaders(pairing([]), pairing([]), path=self.path, device=self.device)
 
-# %% ../nbs/18_hugging_face.ipynb #8d48403c
+# %% ../nbs/18_hugging_face.ipynb #94783bcf
 class KeywordLearner(Learner):
     "Takes the batches of any loader that is given later, as to `get_preds`."
+
+    @contextmanager
+    def taking_keywords(self) -> Iterator[None]:
+        "The model takes a batch as its one argument while the learner works, and is left as it came."
+        model = unwrapped(self.model)
+        is_hooked = as_keywords in hook_registries(model)[0].values()
+        with (
+            nullcontext() if is_hooked else model.register_forward_pre_hook(as_keywords, with_kwargs=True, prepend=True)
+        ):
+            yield
+
+    def _with_events(self, *args: Any, **kwargs: Any) -> None:
+        with self.taking_keywords():
+            cast(Any, super())._with_events(*args, **kwargs)
+
+    def per_sample_grads(self, *args: Any, **kwargs: Any) -> Any:
+        with self.taking_keywords():
+            return cast(Any, super()).per_sample_grads(*args, **kwargs)
 
     def _split(self, b: Any) -> None:
         b = with_targets(b) if isinstance(b, Mapping) else b
@@ -101,7 +120,4 @@ def hf_learner(
     dls.n_inp, dls.device = 1, getattr(train, "device", None) or default_device()
     has_own_loss = kwargs.get("loss_func") is None
     options = {"splitter": ByBlocks(model), **kwargs, **({"loss_func": models_own_loss} if has_own_loss else {})}
-    learn = KeywordLearner(dls, model, **options).add_cbs([ReadOutputs(has_own_loss), *[WeighTokens()] * has_own_loss])
-    if as_keywords not in forward_hooks(model):
-        model.register_forward_pre_hook(as_keywords, with_kwargs=True, prepend=True)
-    return learn
+    return KeywordLearner(dls, model, **options).add_cbs([ReadOutputs(has_own_loss), *[WeighTokens()] * has_own_loss])

@@ -148,22 +148,20 @@ class RotateLayers(WindowCallback):
         self._seed = loop.replicas.exchange(self._seed)[0]
         rotated: set[Tensor] = set()
         resting: set[Tensor] = set()
-        draws: Iterator[set[Tensor]] | None = None
-
-        def forget_layers() -> None:
-            nonlocal draws
-            draws = None
+        trainable: list[int] = []  # the parameters that the draws were made for
+        draws: Iterator[set[Tensor]] = iter(())
 
         def before_window() -> None:
-            nonlocal draws, rotated, resting
+            nonlocal draws, rotated, resting, trainable
             if loop.freezer.is_warming_up:  # what is new trains without a break
                 return
-            if draws is None:
+            loop.freezer.stop_frozen_from_drifting()
+            now = [id(parameter) for parameter in learn.model.parameters() if parameter.requires_grad]
+            is_new, trainable = now != trainable, now
+            if is_new:  # as after `unfreeze`, or growth
                 units, most = self._units(learn.model, loop.freezer.is_trainable)
-                rotated, draws = (
-                    set().union(*units),
-                    islice(_draws(units, most, self._seed), updates // self._every, None),
-                )
+                rotated = set().union(*units)
+                draws = islice(_draws(units, most, self._seed), updates // self._every, None)
                 if (largest := max(map(_size, units))) > most:
                     loop.warnings.once(
                         "fraction",
@@ -171,9 +169,7 @@ class RotateLayers(WindowCallback):
                         f"fraction={self._fraction:g}. It takes its turn by itself, and sets the peak. "
                         "Name smaller layers, or raise fraction.",
                     )
-            elif updates % self._every:
-                return
-            was_resting, resting = resting, rotated - next(draws)
+            was_resting, resting = resting, rotated - next(draws) if is_new or not updates % self._every else resting
             loop.freezer.hold("rotation", resting)
             for parameter in resting - was_resting:
                 if self._park:
@@ -186,10 +182,11 @@ class RotateLayers(WindowCallback):
         def after_window() -> None:
             nonlocal updates
             updates += 1
+            loop.freezer.hold("rotation", ())  # so that it shows if the user freezes or thaws a layer
 
         loop.freezer.stop_frozen_from_drifting()
         try:
-            yield Part(before_window=before_window, after_window=after_window, model_changed=forget_layers)
+            yield Part(before_window=before_window, after_window=after_window)
         finally:
             self._updates = updates if loop.is_real_fit else self._updates
             for parameter in resting:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unroll']
 
-# %% ../nbs/11_sequences.ipynb #14a4c6c5
+# %% ../nbs/11_sequences.ipynb #011ac34d
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from .loss.scalars import as_one_term
 from .loss.terms import total
 from .loss.trace import untraced
 from .model.recompute import Recomputed
-from .plain.determinism import IN_TRIAL
+from .plain.determinism import runs_plainly
 from .plain.devices import active_autocasts
 from .plain.graphs import nodes_behind
 from .plain.problems import AccumulationWarning, whole_number
@@ -51,7 +51,7 @@ def _recomputing(step: Step, state: Any, chunks: list[range], cut: Callable[[Any
         if module._buffers and module not in with_buffers:
             with_buffers.append(module)
 
-    recomputed, losses = Recomputed(with_buffers), []
+    recomputed, losses = Recomputed(with_buffers, compares_always=True), []
     for times in chunks:
         run = partial(_run_steps, step, times)
         # The first chunk shows whose buffers must not move twice. Backward needs the last chunk first, so it is kept.
@@ -141,6 +141,16 @@ def _truncating(step: Step, state: Any, chunks: list[range]) -> tuple[Tensor, An
         summed, list(gradients.values()), *(source_of.get(leaf, leaf) for leaf in gradients)
     ), state
 
+# %% ../nbs/11_sequences.ipynb #1a9ad6c1
+def _unrolled(step: Step, state: Any, chunks: list[range], truncate: bool) -> tuple[Tensor, Any]:
+    if runs_plainly() or not torch.is_grad_enabled():
+        return _run_steps(step, range(chunks[-1].stop), state)
+    if not truncate:
+        return _recomputing(step, state, chunks)
+    if torch.float16 in (*active_autocasts().values(), *(each.dtype for each in tensors_in(state))):
+        return _recomputing(step, state, chunks, _Boundary().cut)  # backward must wait for the loss's scale
+    return _truncating(step, state, chunks)
+
 # %% ../nbs/11_sequences.ipynb #7e15f2b8
 def unroll(
     step: Step,  # `step(state, t) -> (state, loss)`. The state may be any nest of tensors
@@ -156,14 +166,6 @@ def unroll(
         raise ValueError("truncate=True needs chunk: it is how many steps the gradient reaches back.")
     size = math.ceil(math.sqrt(length)) if chunk is None else whole_number("chunk", chunk)
     chunks = [range(start, min(start + size, length)) for start in range(0, length, size)]
-    if IN_TRIAL.get():
-        loss, state = _run_steps(step, range(length), state)
-        return as_one_term(loss), state
     with untraced():
-        if not torch.is_grad_enabled():
-            return _run_steps(step, range(length), state)
-        if not truncate:
-            return _recomputing(step, state, chunks)
-        if torch.float16 in (*active_autocasts().values(), *(each.dtype for each in tensors_in(state))):
-            return _recomputing(step, state, chunks, _Boundary().cut)  # backward must wait for the loss's scale
-        return _truncating(step, state, chunks)
+        loss, state = _unrolled(step, state, chunks, truncate)
+        return as_one_term(loss), state

@@ -129,7 +129,7 @@ CASES = {
     "Mixtral with its router's loss": Case(mixtral),
     "torchvision's RetinaNet": Case(retinanet),
     "a second backward pass at the update, as in sharpness-aware training": Case(plain, lambda: [second_pass()]),
-    "a hook that clamps a weight's gradient": Case(plain, lambda: [clamping("hook")]),
+    "a hook that clamps a weight's gradient": Case(plain, lambda: [clamping()]),
     "stock BatchNorm": with_layer(batchnorm),
     "samples that meet only in batches of more than four": with_layer(
         lambda: Mixed(lambda h: h - h.mean(0) * (len(h) > 4))

@@ -431,7 +431,7 @@ def test_parked_state_leaves_the_device_and_comes_back_widened(on_device, device
             (p.requires_grad, each.device.type) for p in state for each in state[p].values() if torch.is_tensor(each)
         }
 
-    model, places = nn.Sequential(*(mlp(5) for _ in range(4))), Watch("after_step", note)
+    model, places = nn.Sequential(*(mlp(5) for _ in range(4))), Watch("before_step", note)
     cbs = [RotateLayers(0.3, layers="?", park=True, seed=0), GrowNetwork(grow, 5, warmup=0), places]
     ours = on_device(model, classes(96), 8, F.cross_entropy, cbs, opt=Adam)
     ours.fit(1)

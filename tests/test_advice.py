@@ -81,14 +81,11 @@ def adding_a_term(by):
     return Callback(after_loss=after_loss)
 
 
-def clamping(where):
+def clamping():
     def before_fit(callback):
         callback.learn.model[-1].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
 
-    def before_step(callback):
-        callback.learn.model[-1].weight.grad.clamp_(-0.01, 0.01)
-
-    return Callback(before_fit=before_fit) if where == "hook" else Callback(before_step=before_step)
+    return Callback(before_fit=before_fit)
 
 
 def counting_calls():
@@ -169,7 +166,6 @@ CALLBACK_CASES = {
     "second pass": (second_pass, r"use MicroBatch\(\)", split, second_pass),
     "count of calls": (counting_calls, r"use MicroBatch\(\)", split, counting_calls),
     "own backward": (lambda: adding_a_term("backward"), "learn.loss_grad", gather, lambda: adding_a_term("adding")),
-    "hook": (lambda: clamping("hook"), "before_step", gather, lambda: clamping("step")),
 }
 
 

@@ -208,7 +208,7 @@ def test_replays_keep_dropout_masks_and_mixup_draws():
     mixer = MixUp()
     tape = Watch("before_batch", lambda learn: (learn.x, learn.y, mixer.yb1[0], mixer.lam))
     ours = learner(model, (x.float(), y), 8, CrossEntropyLossFlat(), [*exact(), mixer, tape])
-    ours.model[3].note = lambda mask: masks.append(mask) or mask
+    ours.model[3].note = lambda mask: (len(mask) == 8 and masks.append(mask)) or mask  # not the examination's
     ours.fit(1, 1.0)
 
     def mixed_loss(pred, y, other, lam):
@@ -228,7 +228,7 @@ def test_passes_are_reported_and_watchers_see_each_batch_once():
     learn.fit(1)
     learn.validate()
     passes = learn.accumulate_batch_norm.passes
-    assert len(passes) == 2 and sum(forwards) - 1 == 4 * sum(passes) > 16  # one more measures the preview's room
+    assert len(passes) == 2 and sum(forwards) == 4 * sum(passes) > 16
     assert [len(watcher.seen) for watcher in watchers] == [8, 8, 8, 2, 8]
 
 

@@ -34,6 +34,7 @@ from fastai.vision.gan import GANLearner
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
+from real_models import Rows
 from support import EXACT, ClassesFirst, Watch, classes, error, learner, profiled_peak, randn, said, weights
 from torch import nn
 
@@ -270,11 +271,12 @@ def test_padding_is_found_and_cut_only_where_that_changes_nothing(looks_ahead):
 )
 @pytest.mark.parametrize("memory", ["3MB", "30MB"])
 def test_the_users_sizes_stay_and_get_checkpoints_if_they_need_them(make, bs, memory):
-    model, data, own, rows = per_token(), sequences(16), make(), Watch("after_pred", lambda learn: len(learn.pred))
+    model, data, own, rows = per_token(), sequences(16), make(), Rows()
     ours, reference = tagger(model, data, bs, [own]), tagger(model, data)
-    assert peak_of(ours, lambda: ours.to_budget(memory).add_cb(rows).fit(1)) <= read_bytes(memory)
+    ours.model.register_forward_pre_hook(rows)
+    assert peak_of(ours, lambda: ours.to_budget(memory).fit(1)) <= read_bytes(memory)
     reference.fit(1)
-    assert own in ours.cbs and set(rows.seen) == {4} and error(ours, reference, model) < EXACT
+    assert own in ours.cbs and rows.most == 4 and error(ours, reference, model) < EXACT
     assert ours.within_budget.plan.code == ("[CheckpointActivations()]" if memory == "3MB" else "[]")
 
 

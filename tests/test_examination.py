@@ -116,7 +116,7 @@ def test_a_model_that_is_unchanged_is_examined_once():
     learn = learner(mlp(), classes(64), 4, F.cross_entropy, [AccumulateGradients(16)])
     learn.model.register_forward_pre_hook(rows := Rows())
     learn.fit(2)
-    assert list(rows.seen) == [4, 1, 3] + [4] * 64
+    assert list(rows.seen) == [4, 2, 2] + [4] * 64
 
 
 @pytest.mark.parametrize(

@@ -107,13 +107,15 @@ def test_dice_over_the_batch(size):
     assert list(learn.recorder.values[0]) == pytest.approx([0.6, 0.6])
 
 
-@pytest.mark.parametrize("name, passes", [("plain function", 1), ("own masked", 1), ("own unseen sum", 1), ("dice", 2)])
-def test_the_whole_loss_is_taken_only_when_needed(name, passes):
+@pytest.mark.parametrize(
+    "name, twice", [("plain function", 0), ("own masked", 16), ("own unseen sum", 37), ("dice", 37)]
+)
+def test_the_whole_loss_is_taken_only_when_needed(name, twice):
     problem, loss, *_ = CASES.get(name) or COUPLED[name]
     learn = learner(*PROBLEMS[problem](), 16, loss, [MicroBatch(4)])
     sizes = count_forwards(learn)
     learn.fit(1, 1e-3)
-    assert passes * 37 <= sum(sizes) <= passes * 37 + 4
+    assert sum(sizes) == 37 + twice
 
 
 def test_a_loss_that_couples_only_later_is_caught():
@@ -411,7 +413,13 @@ def test_autocast_stays_on_for_every_micro_batch_and_ends_off(whole_loss):
 
 def test_a_cancelled_batch_is_cancelled_whole():
     model, (x, y) = mlp(), classes(32)
-    ours = learner(model, (x, y), 16, F.cross_entropy, [MicroBatch(4), RaiseAt("after_loss", 3, CancelBatchException)])
+    ours = learner(
+        model,
+        (x, y),
+        16,
+        F.cross_entropy,
+        [MicroBatch(4, whole_loss=False), RaiseAt("after_loss", 3, CancelBatchException)],
+    )
     reference = learner(model, (x[16:], y[16:]), 16, F.cross_entropy)
     for learn in ours, reference:
         learn.fit(1)

@@ -59,10 +59,10 @@ def test_running_out_in_mid_window_loses_and_repeats_nothing(failing_call):
     model, data = cnn(), images(32)
     ours = learner(model, data, 16, F.cross_entropy, [MicroBatch(), AccumulateBatchNorm(exact=True)])
     reference = learner(model, data, 16, F.cross_entropy)
-    calls = limit(ours, 8)
+    calls, failures = limit(ours, 8), iter([True])
 
     def fail_once(*_):
-        if len(calls) == failing_call:
+        if len(calls) == failing_call and next(failures, False):
             raise torch.OutOfMemoryError("out of memory")
 
     ours.model.register_forward_hook(fail_once)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Callback, CrossEntropyLossFlat
+from fastai.basics import CrossEntropyLossFlat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
@@ -140,7 +140,8 @@ def test_micro_batches_of_a_number_of_tokens(lengths, n_tokens, pads_left):
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
     assert ours.recorder.values[0][1] == pytest.approx(reference.recorder.values[0][1])
-    ours.fit(1, cbs=Callback(after_pred=lambda cb: shapes.append(cb.x.shape)))
+    ours.model.register_forward_pre_hook(lambda model, xb: shapes.append(xb[0].shape))
+    ours.fit(1)
     assert all(rows == 1 or rows * length <= n_tokens for rows, length in shapes)
 
 
@@ -198,7 +199,9 @@ def test_no_token_of_either_sequence_is_cut_in_any_batch(lengths, is_named, opti
 def test_each_sequence_is_cut_by_its_own_content():
     ids, shapes = ids_of_known_lengths(), Watch("after_pred", lambda learn: [x.shape[1] for x in learn.xb])
     batches = [(ids, ids[:, :4].clone().index_fill(1, torch.tensor([2, 3]), 0), torch.arange(12) % 3)]
-    learner(Margin(), batches, None, F.cross_entropy, [MicroBatch(4, pad_idx=0), shapes], n_inp=2).fit(1)
+    learner(
+        Margin(), batches, None, F.cross_entropy, [MicroBatch(4, pad_idx=0, whole_loss=False), shapes], n_inp=2
+    ).fit(1)
     assert shapes.seen == [[9, 2], [5, 2], [3, 2]]
 
 

@@ -43,7 +43,8 @@ def test_a_random_loss(seed):
 
     moved, said, _ = trained(loss, seed, loss.size, AccumulateGradients(n_batches=WINDOW // loss.size))
     assert gap(moved, reference) < EXACT or said, str(loss)
-    assert not (said and is_plain), str(loss)
+    # Single samples cannot tell a count from a constant. The guess is then right, but said to be one.
+    assert not (said and is_plain) or (loss.size == 1 and gap(moved, reference) < EXACT), str(loss)
 
     moved, said, sizes = trained(loss, seed, WINDOW, MicroBatch(loss.size))
     assert gap(moved, reference) < EXACT and not said, str(loss)

@@ -27,7 +27,8 @@ def test_a_random_model(seed):
         return gap < EXACT, rows, messages, setup.learner(bs, make()).check_accumulation()
 
     is_exact, _, messages, check = outcome(drawn.size, lambda: AccumulateGradients(WINDOW))
-    assert is_exact or messages or layout.depends_on_padding, str(drawn)
+    # Only the collator could take an irregular batch apart, so the examination sees less of it.
+    assert is_exact or messages or layout.depends_on_padding or (is_coupled and not layout.is_regular), str(drawn)
     assert check.exact == is_exact, f"{drawn}: {check}"
     is_plain = not (is_coupled or drawn.loss == "root" or drawn.has_own_loss)
     assert not (messages and is_plain), str(drawn)

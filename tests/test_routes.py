@@ -60,7 +60,7 @@ ROUTES = {
     "stock": (nn.CrossEntropyLoss(weight=WEIGHT), "one-pass route, proved"),
     "sum by len": (lambda pred, y: each(pred, y).sum() / len(y), "one-pass route, proved"),
     "guarded mask": (lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3), "one-pass route, proved"),
-    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "one-pass route, checked"),
+    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "general route.*`einsum`"),
     "root": (rmse, "general route.*`sqrt` is applied after the reduction"),
     "softmax over samples": (lambda pred, y: F.cross_entropy(pred.softmax(0), y), "general route.*across the samples"),
 }

@@ -31,66 +31,37 @@ from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch
 
 SOURCES = {"gathered": (4, lambda: AccumulateGradients(16)), "split": (16, lambda: MicroBatch(4))}
 sources = pytest.mark.parametrize("bs, source", SOURCES.values(), ids=SOURCES)
-GLOBAL_CALLS = 0
 
 
 def by_len(pred, y):
     return F.cross_entropy(pred, y, reduction="sum") / len(y)
 
 
-def counting_object():
-    class Loss:
-        calls = 0
+class CountingObject:
+    samples = 0
 
-        def __call__(self, pred, y):
-            self.calls += 1
-            return by_len(pred, y)
-
-    return (loss := Loss()), lambda: loss.calls
-
-
-def counting_module():
-    class Loss(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.tensor(0))
-
-        def forward(self, pred, y):
-            self.calls += 1
-            return by_len(pred, y)
-
-    return (loss := Loss()), lambda: int(loss.calls)
-
-
-def counting_closure():
-    calls = 0
-
-    def loss(pred, y):
-        nonlocal calls
-        calls += 1
+    def __call__(self, pred, y):
+        self.samples += len(y)
         return by_len(pred, y)
 
-    return loss, lambda: calls
 
+class CountingModule(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("samples", torch.tensor(0))
 
-def counting_global():
-    def loss(pred, y):
-        global GLOBAL_CALLS
-        GLOBAL_CALLS += 1
+    def forward(self, pred, y):
+        self.samples += len(y)
         return by_len(pred, y)
-
-    before = GLOBAL_CALLS
-    return loss, lambda: GLOBAL_CALLS - before
 
 
 @sources
-@pytest.mark.parametrize("make", [counting_object, counting_module, counting_closure, counting_global])
-def test_a_loss_is_seen_to_be_called_once_for_each_of_the_loaders_batches(make, bs, source):
-    learn = learner(mlp(), classes(32), bs, F.cross_entropy, [source(), SkipValidation()])
-    learn.loss_func, calls = make()
+@pytest.mark.parametrize("make", [CountingObject, CountingModule])
+def test_a_loss_sees_each_sample_once_and_its_attributes_none_of_a_dry_run(make, bs, source):
+    learn = learner(mlp(), classes(32), bs, make(), [source(), SkipValidation()])
     learn.check_accumulation()
     learn.fit(2)
-    assert calls() == 2 * 32 // bs
+    assert learn.loss_func.samples == 2 * 32
 
 
 class Centres:
@@ -252,13 +223,11 @@ def test_on_the_general_route_a_hook_sees_the_whole_gradient():
 
 
 @sources
-def test_a_hook_on_a_gradient_must_be_linear(bs, source):
-    mask = torch.rand(3, 8) < 0.5
-    for linear in lambda grad: grad * mask / 2, lambda grad: None:
-        assert accumulation_error(mlp(), classes(), F.cross_entropy, [source()], bs, shared=hooking(linear)) < EXACT
-    for other in lambda grad: grad.clamp(-100, 100), torch.sign, lambda grad: grad + 1e-3 * torch.randn_like(grad):
-        with pytest.warns(AccumulationWarning, match=r"hook on the gradient of 2\.weight.*before_step"):
-            learner(mlp(), classes(), bs, F.cross_entropy, [source(), *hooking(other)()]).fit(1)
+@pytest.mark.parametrize(
+    "hook", [lambda grad: grad / 2, lambda grad: None, lambda grad: grad.clamp(-0.02, 0.02), torch.sign]
+)
+def test_a_hook_on_a_gradient_sees_the_large_batchs(hook, bs, source):
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, [source()], bs, shared=hooking(hook)) < EXACT
 
 
 class Reporting:

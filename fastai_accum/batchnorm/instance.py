@@ -7,6 +7,7 @@ __all__ = ['tracking_layers', 'InstanceStatistics']
 
 # %% ../../nbs/batchnorm/03_instance.ipynb #d58e8bc3
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from .layers import LayerStatistics
 from .statistics import Moments
-from ..loss.trace import untraced
+from ..loss.trace import block
 from ..plain.attributes import swapped
 from ..plain.determinism import IN_TRIAL
 from ..plain.upstream import DisableTorchFunction
@@ -33,11 +34,14 @@ class InstanceStatistics(LayerStatistics):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, layer: Any, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return block(x, partial(self._normalise, layer, stock))
+
+    def _normalise(self, layer: Any, stock: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         is_trial = IN_TRIAL.get() or self.position.is_aside
         if not layer.training or (self.position.index is None and not is_trial):
             return stock(x)
         mean, variance = torch.zeros_like(layer.running_mean), torch.zeros_like(layer.running_var)
-        with swapped(layer, running_mean=mean, running_var=variance, momentum=1.0), untraced(x):
+        with swapped(layer, running_mean=mean, running_var=variance, momentum=1.0):
             output = stock(x)
         if not is_trial:
             with DisableTorchFunction():

@@ -7,9 +7,10 @@ __all__ = ['Normalise', 'Position', 'LayerStatistics', 'uses_batch_statistics', 
            'AccumBatchNorm2d', 'AccumBatchNorm3d', 'is_accumulating', 'convert_layer', 'revert_layer',
            'batchnorm_layers', 'left_alone_message', 'convert_batchnorm', 'revert_batchnorm']
 
-# %% ../../nbs/batchnorm/01_layers.ipynb #5f5b6158
+# %% ../../nbs/batchnorm/01_layers.ipynb #0abd3469
 import functools
 import warnings
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .statistics import Moments, Site
-from ..loss.trace import untraced
+from ..loss.trace import block
 from ..plain.problems import AccumulationWarning
 from ..plain.upstream import BatchNorm, DisableTorchFunction, backward_pass_id
 
@@ -160,8 +161,7 @@ class _AccumBatchNorm(BatchNorm):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _over_window(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
-        with untraced(x):
-            return self._normalise(x, statistics)
+        return block(x, partial(self._normalise, statistics=statistics))
 
     def _normalise(self, x: Tensor, statistics: LayerStatistics) -> Tensor:
         position = statistics.position

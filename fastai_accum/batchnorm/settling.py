@@ -60,6 +60,7 @@ class Settling:
     def __init__(self, options: BatchNormOptions, warnings: Warnings, replicas: Replicas) -> None:
         self.options, self.warnings, self.replicas = options, warnings, replicas
         self.kind, self.count = Pass.FULL, 1  # of the pass that is running
+        self.waits_for_moments = False  # whether they must have settled before any pass goes backward
         self._change, self._is_rounding = math.inf, False
         self._last: dict[Site, tuple[Moments, Tensor | None]] = {}
 
@@ -82,7 +83,10 @@ class Settling:
             return False
         self.count += 1
         is_close = self._change * min(1.0, max(0.1, self._change / (previous or 1))) <= allowed
-        if self.count >= most or not self._change or (self.kind is Pass.SWEEP and (is_close or self._is_rounding)):
+        if self.kind is Pass.FORWARD and self.waits_for_moments and self.count < most:
+            is_done = self._change <= allowed or self.count > len(sites) + 2
+            self.kind, self._change = (Pass.SWEEP, math.inf) if is_done else (Pass.FORWARD, self._change)
+        elif self.count >= most or not self._change or (self.kind is Pass.SWEEP and (is_close or self._is_rounding)):
             self.kind = Pass.FULL
         elif self.kind is Pass.FORWARD and (self._change < 0.1 or self.count > min(len(sites) + 1, most / 2)):
             self.kind = Pass.SWEEP

@@ -119,10 +119,10 @@ class WindowBatchNorm:
         new = (layer for layer, each in self.layers.items() if not each.has_priors and isinstance(layer, BatchNorm))
         return self._is_active and not self.options.exact and any(map(uses_batch_statistics, new))
 
-    def go_forward_only(self) -> None:
+    def go_forward_only(self, until_settled: bool = False) -> None:
         "In the window's first pass, which is sure to be replayed."
         if (self._is_active or self.replicas.count > 1) and self.options.max_passes != 1:
-            self.settling.kind = Pass.FORWARD
+            self.settling.kind, self.settling.waits_for_moments = Pass.FORWARD, until_settled and self.options.exact
 
     def rehearsals(self) -> Iterator[None]:
         "Run the window's micro-batches so far once more at each step. The last time counts."
@@ -248,6 +248,14 @@ class WindowBatchNorm:
             {site: layer.eps for layer, site in self._sites() if is_accumulating(layer)}, dtype
         )
 
+    def wants_another_forward(self, dtype: Precision) -> bool:
+        "The same, where the loss is called only once the means and variances have settled."
+        is_due = self.settling.kind is Pass.FORWARD
+        return is_due and self.wants_another_pass(dtype) and self.settling.kind is Pass.FORWARD
+
+    def has_sites(self, scope: int) -> bool:
+        return bool(self._sites(scope))
+
     def hold(self, found: dict[nn.Module, list[Moments]]) -> None:
         "Start from the moments that each call of each layer had on the whole window."
         for layer, calls in found.items():
@@ -255,7 +263,7 @@ class WindowBatchNorm:
             for site, moments in zip(sites, calls, strict=False):
                 if site.estimate is not None and site.estimate.size == moments.size:
                     site.held = site.estimate = moments
-        self.settling.kind = Pass.SWEEP
+        self.settling.kind = Pass.FORWARD if self.settling.waits_for_moments else Pass.SWEEP
 
     def finish(self, factor: float) -> bool:
         "Move running statistics and priors. False, moving nothing, if the window's statistics are not finite."

@@ -18,8 +18,10 @@ from ..batch.rows import Batch
 from ..distributed.replicas import Reason, Replicas, Setback
 from .sizing import Sizing, Trial
 from ..model.outputs import CannotSplit
+from ..plain.attributes import swapped
 from ..plain.meter import OverBudget, is_out_of_memory
 from ..plain.upstream import has_output_hook
+from ..window.fastai_names import is_dry_run
 from ..window.runner import Runner
 from ..window.verdict import Redo
 
@@ -65,7 +67,26 @@ class Attempts:
                     sizing.shrink(size, self._refusal)
                 if "budget" in setback.reasons:
                     sizing.went_over(size)
+                self._warn_of_repeat(ran_out=setback.reasons != {"redo"})
             self._start_again()
+
+    def _warn_of_repeat(self, ran_out: bool) -> None:
+        runner, route = self.runner, self.runner.route
+        if runner.has_touched:
+            why = (
+                "it ran out of memory" if ran_out else route.obstacle or route.general or "it had to be split otherwise"
+            )
+            fix = (
+                "Give MicroBatch a size that fits"
+                if ran_out
+                else "To avoid that, give MicroBatch whole_loss=" + str(route.is_general)
+            )
+            runner.warnings.once(
+                "repeat of a batch",
+                f"A batch was started again, because {why}. Your loss or a callback has seen some of its samples "
+                f"twice, which may show, since {runner.has_touched}. {fix}.",
+            )
+        runner.has_touched = None
 
     def _watched(self, sizing: Sizing, attempt: Callable[[int], Any], size: int) -> None:
         with sizing.watching(self.whole, size):
@@ -96,6 +117,12 @@ class Attempts:
         except Redo:
             return "redo"
         except Exception as error:
+            route = self.runner.route
+            # A choice is given up, with no more said, for anything that goes wrong outside a micro-batch.
+            is_outside = is_out_of_memory(error) and not findings.splitter.ran_out and size < self.whole.samples
+            if route.is_choice and (is_outside or (isinstance(error, CannotSplit) and error.module is None)):
+                route.find_costly()
+                return "redo"
             if isinstance(error, OverBudget) and may_shrink:
                 return "budget"
             is_whole = self.runner.route.is_general and size < self.whole.samples
@@ -121,6 +148,7 @@ class Attempts:
         if error.module is None or error.module in splitter.whole or not splitter.may_find_parts:
             return None
         splitter.whole[error.module] = error.reason
+        self.runner.route.need(error.reason)
         return "redo"
 
     def _keep_hooks_whole(self) -> bool:
@@ -146,7 +174,9 @@ class Attempts:
     def _undone(self, trial: Trial, size: int) -> float:
         "Run a trial on this process alone, and put everything back."
         kept: list[float] = []
-        with self.replicas.alone():
+        runner = self.runner
+        stands_in = bool(runner.users_code) and not is_dry_run(runner.learn)
+        with self.replicas.alone(), swapped(runner, is_standing_in=stands_in, has_touched=None):
             setback = self._try(lambda size: kept.append(trial(size)), size, may_shrink=True)
         self._start_again()
         if setback == "redo":

@@ -17,11 +17,12 @@ from fastai.learner import Learner
 from ..batch.nests import tensors_in
 from ..batch.rows import Batch
 from .large_batch import may_be_read_later
-from .ledger import LOADING, STEPPING, Ledger, usable_memory
+from .ledger import LOADING, STEPPING, Ledger, LoadingCost, loading_cost, usable_memory
 from .sizing import WHAT_TO_TRY, AutoSizing, Trial
 from ..plain.budget import Timeline, bytes_in, largest_fitting, show_bytes
 from ..plain.deferred import bytes_kept
 from ..plain.meter import Usage, measure_memory
+from ..window.fastai_names import is_dry_run
 from ..window.runner import Runner
 
 # %% ../../nbs/fit/07_budgeting.ipynb #f1dfc6b4
@@ -50,7 +51,10 @@ class BudgetSizing(AutoSizing):
         self, runner: Runner, budget: float, planned: float | None = None, user: Learner | None = None
     ) -> None:
         super().__init__()
-        self.runner, self.budget, self.ledger = runner, budget, Ledger(runner.learn, runner.learn.dl, user)
+        learn, is_training = runner.learn, runner.learn.training
+        found = loading_cost(learn.dl, runner.device) if is_dry_run(learn) else LoadingCost()
+        self.runner, self.budget = runner, budget
+        self.ledger = Ledger(learn, lambda: runner.loading_costs.get(is_training, found), user)
         self._allowed, self._needs_trials = planned or math.inf, planned is None
         self._watched: dict[Hashable, float] = {}  # the largest batch of each kind, in bytes
         self._held = 0  # with the latest batch
@@ -118,7 +122,7 @@ class BudgetSizing(AutoSizing):
         to_come = bytes_in(ledger.missing_gradients())
         to_come += self.runner.batchnorm.table_bytes(with_priors=False) if learn.training else 0
         trained = hash(tuple(parameter.requires_grad for parameter in learn.model.parameters()))
-        kind = size, batch.samples, trained, to_come, self._held - ledger.batch(batch)
+        kind = size, batch.samples, self.runner.route.is_general, trained, to_come, self._held - ledger.batch(batch)
         if self._watched.get(kind, -1) >= batch.nbytes or (batch.samples < 2 and not learn.training):
             yield
             return
@@ -149,7 +153,8 @@ class BudgetSizing(AutoSizing):
     def went_over(self, size: int) -> None:
         # If one sample at a time then passes its trial, the cause is not the micro-batch.
         self._is_lifted = size == 1 and self._allowed == 1
-        self._allowed, self._needs_trials = max(1, size * 9 // 10), True
+        # A trial has not had the user's loss, which may be what took the memory.
+        self._allowed, self._needs_trials = max(1, size // 2 if self.runner.users_code else size * 9 // 10), True
 
 # %% ../../nbs/fit/07_budgeting.ipynb #7603cd71
 class FreeMemorySizing(BudgetSizing):

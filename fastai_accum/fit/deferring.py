@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['output_layer', 'deferring']
 
-# %% ../../nbs/fit/22_deferring.ipynb #b6775cf9
+# %% ../../nbs/fit/22_deferring.ipynb #bf3951a0
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from ..batch.nests import tensors_in
 from .large_batch import may_be_read_later, predictions_are_read
 from ..model.layers import are_plain, can_be_exchanged, exchanging
-from ..plain import deferred
-from ..plain.deferred import Deferred, settle
+from ..plain.deferred import Deferred, linear, settle
 from ..plain.determinism import IN_TRIAL
 from ..plain.upstream import registries
 from ..window.findings import Part
@@ -57,7 +56,7 @@ class _Deferring:
         if not self.runner.learn.training and predictions_are_read(self.runner):
             return None
         x, weight, bias = (*args, None)[:3]
-        return deferred.linear(x, weight, bias, on_read=self.on_read)
+        return linear(x, weight, bias, on_read=self.on_read)
 
     def before_step(self, *_: Any) -> None:
         if not self._was_called:

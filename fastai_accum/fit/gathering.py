@@ -119,7 +119,7 @@ class Gathering(Source):
         reading = read_whole(runner, batch, None, reads_terms=may_be_sum)
         if may_be_sum and reading.scalars:
             traced, samples = reading.traced, batch.samples * batch.items_per_row
-            terms = prove(runner, reading, traced, batch.samples).weigh(traced, batch.samples)[0][1]
+            terms = prove(runner, reading, traced).weigh(traced, batch.samples)[0][1]
             kinds.update(term.kind for term in terms)
             if any(term.kind == "sum" for term in terms):
                 factor = self._large_batch_around(samples) / samples

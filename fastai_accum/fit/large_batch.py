@@ -27,7 +27,7 @@ from ..loss.terms import total
 from ..model.samples import Samples
 from ..model.state import HiddenState
 from ..plain.budget import bytes_in
-from ..plain.deferred import computed
+from ..plain.deferred import computed, own_copy
 from ..plain.problems import plural
 from ..window.findings import CutDims
 from ..window.runner import Runner
@@ -81,6 +81,14 @@ class LargeBatch:
         state, axes = self.hidden.of_rows(rows, samples), None if whole.is_plain else whole.axes
         batch = whole.with_data(whole.data_of(rows), samples, state=state, rows=rows, known_axes=axes)
         return self.sequences.cut(batch, kept) if self.sequences and kept else batch
+
+    def halves(self, rows: Rows, kept: Spans = ()) -> list[Batch]:
+        "Of a micro-batch."
+        listed = range(self.whole.samples)[rows] if isinstance(rows, slice) else list(rows)
+        parts = listed[: len(listed) // 2], listed[len(listed) // 2 :]
+        return [
+            self.micro_batch(slice(each.start, each.stop) if isinstance(each, range) else each, kept) for each in parts
+        ]
 
     def in_order(self, size: int) -> list[Batch]:
         if self.split is None:
@@ -146,6 +154,7 @@ def split_by(split: Split, whole: Batch, size: int) -> list[Batch]:
     ]
 
 # %% ../../nbs/fit/08_large_batch.ipynb #2117c5ed
+_LATER_EVENTS = "after_backward", "before_step", "after_step", "after_batch"
 _SMALL_PREDICTIONS = 2**20  # bytes; these are joined even if nothing is known to read them
 
 # %% ../../nbs/fit/08_large_batch.ipynb #21089442
@@ -153,13 +162,17 @@ def predictions_are_read(runner: Runner) -> bool:
     learn, readers = runner.learn, runner.events.handlers("after_batch")
     by_metrics = any(type(metric).accumulate is not AvgLoss.accumulate for metric in learn.metrics)
     if learn.training:
-        return by_metrics and any(isinstance(each, Recorder) and vars(each)["train_metrics"] for each, *_ in readers)
+        is_recorded = by_metrics and any(
+            isinstance(each, Recorder) and vars(each)["train_metrics"] for each, *_ in readers
+        )
+        return is_recorded or runner.events.may_read("pred", *_LATER_EVENTS)
     return by_metrics or not all(each.keeps_time or isinstance(each.callback, ProgressCallback) for each in readers)
 
 # %% ../../nbs/fit/08_large_batch.ipynb #f1201f77
 def may_be_read_later(runner: Runner) -> bool:
-    events = "after_backward", "before_step", "after_step", "after_batch"
-    handlers = [(event, each) for event in events for each in runner.events.handlers(event) if not each.keeps_time]
+    handlers = [
+        (event, each) for event in _LATER_EVENTS for each in runner.events.handlers(event) if not each.keeps_time
+    ]
     return predictions_are_read(runner) or any(
         each.is_users or (event == "after_batch" and not isinstance(each.callback, ProgressCallback))
         for event, each in handlers
@@ -169,8 +182,8 @@ def may_be_read_later(runner: Runner) -> bool:
 class Collected:
     "The predictions and the targets of `batches`, as the callbacks left them."
 
-    def __init__(self, runner: Runner, large: LargeBatch, batches: list[Batch]) -> None:
-        self.runner, self.large, self.batches = runner, large, batches
+    def __init__(self, runner: Runner, large: LargeBatch, batches: list[Batch], keeps_all: bool = False) -> None:
+        self.runner, self.large, self.batches, self._keeps_all = runner, large, batches, keeps_all
         self._parts: dict[int, tuple[Any, tuple[Any, ...]]] = {}
         self._keeps: bool | None = None
         self._is_small = False
@@ -181,10 +194,11 @@ class Collected:
         if self._keeps is None:
             size = bytes_in(tensors_in(learn.pred)) * self.large.whole.samples / self.batches[index].samples
             self._is_small = size <= _SMALL_PREDICTIONS
-            self._keeps = self._is_small or predictions_are_read(self.runner)
+            self._keeps = self._is_small or self._keeps_all or predictions_are_read(self.runner)
             self.nbytes = size * self._keeps
         if self._keeps:
-            self._parts[index] = map_tensors(computed if self._is_small else Tensor.detach, learn.pred), learn.yb
+            pred = map_tensors(computed, learn.pred) if self._is_small else learn.pred
+            self._parts[index] = map_tensors(own_copy, pred), learn.yb
         self.large.hidden.note(index)
 
     def _joined(self, parts: Sequence[Any]) -> Any:

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['STEPPING', 'LOADING', 'optimizer_tensors', 'usable_memory', 'OptimizerCost', 'optimizer_cost', 'bucket_bytes',
-           'LoadingCost', 'loading_cost', 'Ledger']
+           'LoadingCost', 'measuring_loading', 'loading_cost', 'Ledger']
 
-# %% ../../nbs/fit/05_ledger.ipynb #be1ff3de
+# %% ../../nbs/fit/05_ledger.ipynb #3730dcbe
 import gc
 import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -85,37 +87,58 @@ def bucket_bytes(learn: Learner) -> int:
 class LoadingCost(NamedTuple):
     "In bytes for each byte of the batch."
 
-    peak: float
-    kept: float  # by the loader while the batch is in use, such as images before their transforms
+    peak: float = 1
+    kept: float = 0  # by the loader while the batch is in use, such as images before their transforms
     leaves_garbage: bool = False  # fastai's transforms leave their intermediate results in reference cycles
 
-# %% ../../nbs/fit/05_ledger.ipynb #4e4417b1
+# %% ../../nbs/fit/05_ledger.ipynb #54f7c3e4
+def _measured(load: Callable[[], Any], device: torch.device) -> tuple[Any, LoadingCost]:
+    "`load` returns the batch first, and then what the loader would keep."
+    gc.collect(1)
+    with measure_memory(device) as usage:
+        batch, *_kept = load()
+        size, with_garbage = max(1, bytes_in(tensors_in(batch))), usage.current
+        gc.collect(1)
+    return batch, LoadingCost(max(1, usage.peak / size), max(0, usage.current / size - 1), with_garbage > usage.current)
+
+# %% ../../nbs/fit/05_ledger.ipynb #8a9949c1
+def measuring_loading(
+    batches: Iterator[Any], dl: Any, device: torch.device, on_cost: Callable[[LoadingCost], None]
+) -> Iterator[Any]:
+    "The same `batches`, one of which is loaded under the meter."
+    if getattr(getattr(dl, "fake_l", None), "num_workers", 0):  # they start with the first, and would inherit the meter
+        yield from islice(batches, 1)
+    loaded, cost = _measured(lambda: [list(islice(batches, 1))], device)
+    if loaded:
+        on_cost(cost)
+        yield loaded.pop()
+    yield from batches
+
+# %% ../../nbs/fit/05_ledger.ipynb #4dd62008
 def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
     "Found on two samples. For a loader that cannot give those, it is the batch alone."
     with leaving_no_trace(), suppress(Exception):
         collator = collator_of(dl)
         assert collator is not None
-        gc.collect(1)
-        with measure_memory(device) as usage:
-            items = [collator.load(0), collator.load(1)]
-            raw = collator.collate(items)
-            size = bytes_in(tensors_in(_batch := collator.transform(raw)))
-            with_garbage = usage.current
-            gc.collect(1)
-        return LoadingCost(max(1, usage.peak / size), max(0, usage.current / size - 1), with_garbage > usage.current)
-    return LoadingCost(1, 0)
+
+        def load() -> tuple[Any, ...]:
+            raw = collator.collate(items := [collator.load(0), collator.load(1)])
+            return collator.transform(raw), raw, items
+
+        return _measured(load, device)[1]
+    return LoadingCost()
 
 # %% ../../nbs/fit/05_ledger.ipynb #8b92c300
 STEPPING, LOADING = "the optimizer's step", "loading a batch"
 
 
 class Ledger:
-    "Of a learner that trains or validates on `dl`."
+    "Of a learner that trains or validates. `loading` tells what its loader takes."
 
-    def __init__(self, learn: Learner, dl: Any, user: Learner | None = None) -> None:
+    def __init__(self, learn: Learner, loading: Callable[[], LoadingCost], user: Learner | None = None) -> None:
         self.learn, self.device = learn, device_of(learn.model)
         self._user = user or learn  # whose optimizer and processes count, if `learn` is its understudy
-        self._optimizer, self._loading = optimizer_cost(self._user), loading_cost(dl, self.device)
+        self._optimizer, self._loading = optimizer_cost(self._user), loading
 
     def _parameters(self) -> list[Tensor]:
         listed = [*self.learn.model.parameters(), *(optimized(self.learn.opt) if self.learn.opt else [])]
@@ -144,18 +167,18 @@ class Ledger:
 
     def collect_garbage(self) -> None:
         "Call before and after loading. What is young is quick to collect, and would else pile up over several batches."
-        if self._loading.leaves_garbage:
+        if self._loading().leaves_garbage:
             gc.collect(1)
 
     def batch(self, batch: Batch) -> int:
         "With what the loader keeps for it, and what callbacks have replaced."
-        return math.ceil(batch.nbytes * (1 + self._loading.kept)) + batch.replaced_bytes
+        return math.ceil(batch.nbytes * (1 + self._loading().kept)) + batch.replaced_bytes
 
     def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
         "The peaks that come after the work on `batch`, while the learner still holds that and a `prediction`."
         held, cost = self.resident() + self.batch(batch) + prediction, self._optimizer
         sizes = [parameter.nbytes for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)
-        return {LOADING: held + batch.nbytes * self._loading.peak} | (
+        return {LOADING: held + batch.nbytes * self._loading().peak} | (
             {STEPPING: held + step} if self.learn.training else {}
         )

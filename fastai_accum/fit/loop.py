@@ -28,16 +28,18 @@ from ..distributed.ddp import passing_through, unwrapped
 from .bookmark import Bookmark
 from .conflicts import refuse_own_loop
 from .habits import watching
-from .loaders import LastBatch, batch_size, counting
+from .ledger import measuring_loading
+from .loaders import LastBatch, all_batches_by, batch_size, batches_of, counting, has_read_ahead
 from .parameters import Freezer
 from .recording import Recording
-from .repeats import COUNTED_TWICE, without_repeats
+from .repeats import COUNTED_TWICE, validate_without_repeats
 from .shards import real_samples
 from .source import Source
+from ..loss.trace import out_of_sight
 from ..model.layers import gradients_in_place
-from ..plain.attributes import overridden, swapped
+from ..plain.attributes import overridden, scriptable, swapped
 from ..plain.devices import device_of
-from ..window.fastai_names import SET_DEVICE, take_step
+from ..window.fastai_names import SET_DEVICE, is_dry_run, take_step
 from ..window.findings import Forecast, Part
 from ..window.runner import Runner
 
@@ -84,6 +86,7 @@ class Loop:
         self.learn, self.warnings, self.replicas = source.learn, source.runner.warnings, source.replicas
         self.recording, self.freezer, self.bookmark = recording, Freezer(self.learn), Bookmark(self.learn)
         self.is_aside = False  # training on another loader, while the epoch and the schedule wait
+        self._is_training = False  # on an epoch's batches
         self._on_model = ExitStack()
         self._epoch, self._last = _Progress(None), LastBatch(self.learn)
         self._told: Callable[[int], int | None] = lambda index: None  # a batch's size, as its loader gives it
@@ -91,7 +94,7 @@ class Loop:
     @property
     def is_real_fit(self) -> bool:
         "Whether this is a fit whose updates will stand."
-        is_trial = "_is_rehearsal" in vars(self.learn) or any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
+        is_trial = is_dry_run(self.learn) or any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
         return self.is_fit and not is_trial
 
     def prepare_fit(self) -> None:
@@ -119,7 +122,9 @@ class Loop:
                     runner.batchnorm.resume(state)
             # The parts come first, since what they put on the model must outlast any growth.
             runner.parts += filter(None, [stack.enter_context(part(self)) for part in self._parts])
-            if self.uses_window:
+            if not self.uses_window:
+                stack.enter_context(scriptable(model))
+            else:
                 stack.enter_context(self._attached())
                 if state := self.bookmark.keep("window", lambda: dataclasses.asdict(runner.findings.forecast)):
                     runner.findings.forecast = Forecast(**state)
@@ -128,6 +133,7 @@ class Loop:
     def _attached(self) -> ExitStack:
         "Start from knowing nothing about the model."
         self.runner.forget_model()
+        self._on_model.enter_context(scriptable(self.learn.model))
         for context in self._for_model:
             self._on_model.enter_context(context(self.runner))
         if self.is_fit and self.source.splits:  # after those, so that they have the first say in a layer
@@ -185,8 +191,36 @@ class Loop:
         with self.recording.weighing_losses(), counting(self.learn.dl) as told, swapped(self, _told=told):
             yield
 
+    def all_batches(self, all_batches: Callable[[], None]) -> None:
+        "An epoch's, with those that a dry run has read first."
+        learn, costs = self.learn, self.runner.loading_costs
+
+        def read(dl: Any) -> Iterator[Any]:
+            batches, on_cost = batches_of(learn, dl), partial(costs.__setitem__, learn.training)
+            return measuring_loading(batches, dl, self.runner.device, on_cost) if measures else batches
+
+        measures = self.source.counts_memory and learn.training not in costs and not is_dry_run(learn)
+        return all_batches_by(learn, all_batches, read) if measures or has_read_ahead(learn) else all_batches()
+
+    @contextmanager
+    def _training_set_aside(self) -> Iterator[None]:
+        "For a callback that validates or predicts in the middle of an epoch, or of a batch."
+        runner, splitter = self.runner, self.runner.findings.splitter
+        with ExitStack() as stack:
+            for owner in self.source, self.recording, runner, runner.batchnorm.position, splitter:
+                stack.enter_context(swapped(owner, **vars(owner)))
+            stack.enter_context(swapped(self.learn, one_batch=self._last.run_batch))
+            stack.enter_context(out_of_sight())
+            self.source.window, runner.batchnorm.position.index = None, None
+            splitter.calls, splitter.is_paused, splitter.in_model, splitter.were_split = None, False, False, set()
+            yield
+
     def validate(self, all_batches: Callable[[], None]) -> None:
-        with self._reading_loader(), ExitStack() as stack:
+        with (
+            self._training_set_aside() if self._is_training else nullcontext(),
+            self._reading_loader(),
+            ExitStack() as stack,
+        ):
             if not self.is_fit:  # here too the processes call the model different numbers of times
                 stack.enter_context(passing_through(self.learn.model))
                 stack.enter_context(self._attached())
@@ -205,7 +239,7 @@ class Loop:
         self.recording.begin_epoch()
         learn.opt.zero_grad()  # a gradient left from before would be rescaled with the window's
         try:
-            with self._reading_loader(), _moving_batches_directly(learn):
+            with self._reading_loader(), _moving_batches_directly(learn), swapped(self, _is_training=True):
                 self._last.run(all_batches)
                 if self._epoch.batches:  # the loader gave fewer batches than its length
                     self._after_batch(self._update(is_full=False), has_batch=False)
@@ -234,10 +268,9 @@ class Loop:
                 self._warn_of_no_targets("its batches have no targets. Have the loader yield (inputs, targets)")
             batch = self.source.batch(self._told(learn.iter) if len(learn.yb) or not self.source.streams else 0)
             if len(learn.yb):
-                counted = without_repeats(self.source, self.recording, batch)
-            target_weight = self.source.validate(batch)
-            if len(learn.yb):
-                self.recording.note_batch(target_weight, batch.samples)
+                counted = validate_without_repeats(self.source, self.recording, batch)
+            else:
+                self.source.validate(batch)
         except CancelBatchException:
             events.fire("after_cancel_batch")
         with counted:

@@ -80,6 +80,7 @@ class Freezer:
     def stop_frozen_from_drifting(self) -> None:
         "Stop what the user froze from drifting on momentum and weight decay."
         self.hold("user", [parameter for parameter in optimized(self.learn.opt) if not self.is_trainable(parameter)])
+        del self._reasons["user"]  # who may thaw them at any time
 
     def release(self) -> None:
         self._reasons.clear()

@@ -17,9 +17,14 @@ from ..distributed.ddp import unwrapped
 from .large_batch import LargeBatch
 from ..model.examination import Examination
 from ..model.joined_outputs import Output
+from ..model.split_call import UNRETURNED_VALUE
 from ..model.splitting import run_split, splitting, splitting_parts
 from ..plain.attributes import swapped
-from ..window.examining import examine_model, warn_of
+from ..plain.budget import bytes_in
+from ..plain.code import Mentioned
+from ..plain.determinism import SMALL
+from ..window.examining import examine_model, warn_if_not_repeatable, warn_of
+from ..window.general import allowance
 from ..window.runner import Runner
 from ..window.verdict import Redo
 
@@ -30,6 +35,7 @@ class Parts:
     def __init__(self, runner: Runner, named: list[nn.Module], may_go_general: bool) -> None:
         self.runner, self.named, self._may_go_general = runner, named, may_go_general
         self.model, self.splitter = runner.learn.model, runner.findings.splitter
+        self._are_cheap = False  # whether all the whole batch's activations would be
 
     def attached(self) -> AbstractContextManager[None]:
         return splitting(self.splitter, self.named or [self.model])
@@ -63,6 +69,12 @@ class Parts:
         if not (self._may_go_general and splitter.may_find_parts) or route.obstacle:
             warn_of(runner, found)
             return
+        if found.returns_leaf:
+            route.choose(None)
+            route.obstacle = "the model returns a tensor to differentiate by, which only one pass can serve"
+            raise Redo
+        warn_if_not_repeatable(runner, found)
+        self._weigh_choice(found, large.whole.samples, size)
         if runner.learn.training:
             splitter.keeps_batchnorm_whole = found.has_batchnorm_head
         reason = found.obstacle or ("its head has stock BatchNorm" if found.has_batchnorm_head else None)
@@ -70,9 +82,31 @@ class Parts:
             reason = reason or f"the model leaves a value of the batch in {found.note}"
         if reason:
             splitter.whole.setdefault(self.model, reason)
-        if self.model in splitter.whole and not route.general:
-            route.general = splitter.whole[self.model]
+        if self.model in splitter.whole and (not route.general or (found.obstacle and route.is_choice)):
+            route.need(splitter.whole[self.model])
             raise Redo
+
+    def _weigh_choice(self, found: Examination, samples: int, size: int) -> None:
+        "The general route holds the whole batch's outputs and their gradient, and more if it splits parts."
+        runner, route, findings = self.runner, self.runner.route, self.runner.findings
+        if not route.is_choice or found.obstacle:
+            return
+        findings.activations = found.saved_bytes * size if runner.learn.training else findings.activations
+        allowed = allowance(runner, findings.activations)
+        self._are_cheap = found.saved_bytes * samples <= allowed
+        if (
+            2 * found.result_bytes * samples > allowed
+            or (found.note and not self._are_cheap)
+            or (route.is_watching and self._has_teacher())
+        ):
+            route.find_costly()
+            raise Redo
+
+    def _has_teacher(self) -> bool:
+        "Whether the loss can reach another network, which would then run on the whole batch."
+        own = set(self.model.parameters())
+        modules = Mentioned(*self.runner.users_code).of_type(nn.Module)
+        return bytes_in(each for module in modules for each in module.parameters() if each not in own) > SMALL
 
     def warn_of_one_row(self, large: LargeBatch, size: int) -> None:
         if large.whole.samples * large.whole.items_per_row > size and self.runner.learn.training and large.is_one_row:
@@ -92,6 +126,11 @@ class Parts:
         runner, splitter, whole, output = self.runner, self.splitter, large.whole, None
         if batches is not None and not self.replace_model:
             if not (output := run_split(splitter, self.model, runner.call_model, batches, large.hidden)):
+                if runner.route.is_choice and splitter.whole[self.model] != UNRETURNED_VALUE:
+                    runner.route.need(splitter.whole[self.model])
+                elif runner.route.is_choice and not self._are_cheap:
+                    del splitter.whole[self.model]
+                    runner.route.find_costly()
                 raise Redo
         else:
             output = Output(pred := runner.call_model(whole.xb), axes_by_size([pred], [whole.samples]), [])
@@ -113,7 +152,7 @@ class Parts:
                 "unsplit",
                 "The model calls none of modules= on the batch, so nothing is split. Name those that it calls.",
             )
-        elif is_large and not paths:
+        elif is_large and not paths and not runner.route.is_choice:
             runner.warnings.once(
                 "unsplit",
                 f"The updates are exact, but nothing is split: {self.splitter.whole[self.model]}, and it calls no "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source']
 
-# %% ../../nbs/fit/03_source.ipynb #88b17c97
+# %% ../../nbs/fit/03_source.ipynb #97c2febc
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,20 +16,23 @@ from torch import Tensor
 from ..batch.axes import count_samples
 from ..batch.joining import axes_by_size, join
 from ..batch.nests import map_tensors, tensors_in
-from ..batch.rows import Batch, micro_batch_sizes, slices, with_a_row_each
-from .loaders import collated_samples
+from ..batch.rows import Batch, micro_batch_sizes, slices, with_a_row_each, with_same_twins
+from ..distributed.replicas import Replicas
+from .large_batch import Collected, LargeBatch
 from .shards import batches_in
 from .sizing import MakeSizing
+from ..loss.effects import OF_THE_BATCH
 from ..loss.terms import Count, Term, WindowLoss
-from ..model.state import detach_state
+from ..model.samples import all_samples
+from ..model.state import detach_state, recurrent_cores
 from ..plain.attributes import AttributeChanges
 from ..plain.devices import free_memory
 from ..window.examining import examine_model, warn_of
 from ..window.general import General, read_whole
 from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
-from ..window.runner import SHOWN, Runner
-from ..window.window import Window
+from ..window.runner import Runner
+from ..window.window import Shown, Window
 
 # %% ../../nbs/fit/03_source.ipynb #affc65c0
 def _chunks(batch: Batch, size: int) -> list[Batch]:
@@ -56,6 +59,7 @@ class Source:
 
     has_no_fixed_size = False  # so there is no reference whose schedule could be missed
     counts_tokens = False
+    counts_memory = False  # so it needs to know what loading takes
     streams = True  # so no callback ever sees the large batch
 
     def __init__(self, runner: Runner, chunk: int | None, sizing: MakeSizing | None = None) -> None:
@@ -63,6 +67,7 @@ class Source:
         self.runner, self.learn, self.replicas, self.chunk = runner, runner.learn, runner.replicas, chunk
         self.splits = chunk is not None or self.replicas.count > 1  # whether a window can have several parts
         self.window: Window | None = None
+        runner.sees_small_batches = self.streams
         self.closes_window = False  # whether the batch that is running is known to
         self._chunks_per_batch = 1
         self._changes: AttributeChanges | None = None
@@ -119,7 +124,9 @@ class Source:
         self._changes = None
         if not self.streams or self.runner.has_users_code:
             handlers = self.runner.events.handlers("before_batch")
-            self._changes = AttributeChanges([self.learn, *(h.callback for h in handlers if not h.keeps_time)], SHOWN)
+            self._changes = AttributeChanges(
+                [self.learn, *(h.callback for h in handlers if not h.keeps_time)], OF_THE_BATCH
+            )
 
     def count(self, told: int | None) -> int:
         "The samples in the loader's batch, of which it has `told` the size."
@@ -141,8 +148,14 @@ class Source:
         if self.splits and not self.window.has_begun:
             samples = round(batch.samples * batch.items_per_row)
             is_by_rows = batch.items_per_row == 1 and batch.has_regular_inputs
-            by_collator = None if is_by_rows else partial(collated_samples, self.learn, batch)
-            found = examine_model(self.runner, batch, samples, by_collator, fits=True)
+            # Only the collator could take any other batch apart, and it is not ours to call.
+            found = examine_model(
+                self.runner,
+                batch,
+                samples,
+                None if is_by_rows else lambda _: all_samples(batch.inputs(), samples),
+                fits=True,
+            )
             if self.capacity(samples, 0) * self.replicas.count > 1 or self.counts_tokens:
                 warn_of(self.runner, found)
 
@@ -157,7 +170,29 @@ class Source:
         if self.chunk is not None:
             return self._train_in_chunks(self.window, batch, self.chunk)
         self._examine(batch)
+        if isinstance(self.window, OnePass) and self.window.wants_pieces(batch):
+            return self._train_in_halves(self.window, batch)
         return self.window.add(batch)
+
+    def _train_in_halves(self, window: OnePass, batch: Batch) -> Count:
+        large, shown, closes_window = LargeBatch(batch, recurrent_cores(self.learn.model)), Shown(), self.closes_window
+        halves = [with_same_twins(half, batch) for half in large.halves(slice(0, batch.samples))]
+        collected = Collected(self.runner, large, halves, keeps_all=True)
+        try:
+            for index, half in enumerate(halves):
+                self.closes_window = closes_window and index == 1
+                window.add(half, partial(collected.note, index), shown)
+        finally:
+            self.runner.show(batch)
+        collected.show()
+        if shown.target_weight:
+            self.runner.show_loss(*shown.values(Replicas(), self.runner.device))
+        return shown.target_weight
+
+    def first_inputs(self) -> Any:
+        "Of the learner's batch, as the model will get them."
+        batch = Batch(self.learn.xb, self.learn.yb, 1)
+        return _chunks(batch, self.chunk)[0].xb if self.chunk else batch.xb
 
     def _train_in_chunks(self, window: Window, batch: Batch, size: int) -> Count:
         learn, chunks, loss, preds = self.learn, _chunks(batch, size), WindowLoss(), []

@@ -22,7 +22,8 @@ from ..distributed.ddp import unwrapped
 from ..distributed.replicas import Replicas, Setback
 from .attempts import Attempts, CancelledElsewhere
 from .budgeting import BudgetSizing, FreeMemorySizing, NoRoom
-from .large_batch import Collected, LargeBatch, Split
+from .large_batch import Collected, LargeBatch, Split, split_by
+from .loaders import batch_size
 from .parts import Parts
 from .sizing import MakeSizing, Sizing, TokenSizing
 from .source import Source
@@ -36,7 +37,7 @@ from ..model.state import recurrent_cores
 from ..plain.allocations import operands
 from ..plain.snapshot import Snapshot
 from ..plain.upstream import DisableTorchFunction
-from ..window.general import General, read_whole
+from ..window.general import General, read_whole, staying_whole
 from ..window.layout import read_batch
 from ..window.one_pass import Feed, OnePass
 from ..window.runner import Runner
@@ -75,7 +76,7 @@ def _bytes_by_address(*nests: Any) -> dict[int, int]:
     with DisableTorchFunction():
         return {tensor.data_ptr(): tensor.nbytes for tensor in operands(tensors_in(nests))}
 
-# %% ../../nbs/fit/12_splitting.ipynb #c03f1d75
+# %% ../../nbs/fit/12_splitting.ipynb #004858d9
 class Splitting(Source):
     "Makes each of the loader's batches a window of micro-batches."
 
@@ -84,6 +85,7 @@ class Splitting(Source):
     def __init__(self, runner: Runner, chunk: int | None, sizing: MakeSizing | None, options: SplitOptions) -> None:
         super().__init__(runner, chunk, sizing)
         self.options, self.splits = options, True
+        self.counts_memory = not options.n_tokens and (sizing is not None or not options.size)
         self.trimming = None if options.pad_idx is None else Trimming(runner, options.pad_idx, options.n_tokens)
         self._parts = Parts(runner, [], may_go_general=True)
         self._cores: list[Any] = []
@@ -145,7 +147,7 @@ class Splitting(Source):
                 self.replicas.confirm("cancel")
 
     def _sizing(self) -> Sizing:
-        key = self.learn.training, self.runner.route.is_general
+        key = self.learn.training, self.runner.route.is_needed
         if key not in (sizings := self.runner.findings.sizings):
             sizings[key] = self.options.sizing(self.runner, self.make_sizing)
         return cast(Sizing, sizings[key])
@@ -156,7 +158,9 @@ class Splitting(Source):
         large = LargeBatch(whole, self._cores, options.split, avoids_one=runner.batchnorm.has_stock_layers)
         may_cut_inputs_alone = options.whole_loss is not False and runner.findings.splitter.may_find_parts
         if not self._parts.named and (obstacle := large.obstacle(may_cut_inputs_alone, self._is_told)):
-            runner.route.general, self._cuts_inputs_alone = runner.route.general or obstacle, True
+            runner.route.need(obstacle)
+            self._cuts_inputs_alone = True
+        self._choose_route()
         may_fail = (
             self._sizing().adapts
             or options.n_tokens
@@ -189,6 +193,27 @@ class Splitting(Source):
             raise
         finally:
             self._start = None
+
+    def _choose_route(self) -> None:
+        "Code that has not been seen yet is first shown a whole batch."
+        runner, route = self.runner, self.runner.route
+        code = tuple(id(getattr(each, "__self__", each)) for each in runner.users_code)
+        # Each of several processes would be shown all their samples.
+        route.is_costly |= self.replicas.count > 1 or runner.findings.training.is_costly
+        if self.options.whole_loss is None and (code != route.code or route.is_costly):
+            is_new, route.code = code and not route.is_costly, code
+            route.choose(
+                "your loss and callbacks have not been watched yet" if is_new else None, is_watching=bool(is_new)
+            )
+
+    def first_inputs(self) -> Any:
+        if self.options.split:
+            return split_by(self.options.split, self._read(self.learn.xb, self.learn.yb, None), self.options.size or 2)[
+                0
+            ].xb
+        batch = self._read(self.learn.xb, self.learn.yb, batch_size(self.learn.dl)).inputs()
+        size = min(batch.samples, self.runner.findings.splitter.size or 2)
+        return batch.data_of(slice(size))[0] if batch.has_regular_inputs else batch.xb
 
     def train(self, batch: Batch) -> Count:
         try:
@@ -228,8 +253,11 @@ class Splitting(Source):
         return None
 
     def _train(self, large: LargeBatch, is_trial: bool, size: int) -> float:
-        findings, trimming = self.runner.findings, None if is_trial else self.trimming
-        if self._agree_on_route() and any(findings.cut_dims.values()):  # a loss over the whole batch needs them all
+        findings, route = self.runner.findings, self.runner.route
+        trimming = None if is_trial or route.is_watching else self.trimming
+        if (
+            self._agree_on_route() and route.is_needed and any(findings.cut_dims.values())
+        ):  # a loss over the whole batch needs them all
             findings.safe_to_cut.clear()
             findings.cut_dims.clear()
         batches = self._micro_batches(large, size, trimming)
@@ -242,9 +270,9 @@ class Splitting(Source):
         if is_whole and self.replicas.count == 1:
             self.window = General(runner)
             self._target_weight = self.window.add(large.whole)
-        elif runner.route.is_general or batches is None:
+        elif (runner.route.is_needed if is_trial else runner.route.is_general) or batches is None:
             if trimming and batches:
-                trimming.confirm(large, batches, with_loss=False)
+                trimming.confirm(large, batches, needs_every_position=True)
             if samples:
                 at_once = batches[0].samples if batches else min(size, samples)
                 runner.batchnorm.begin_window(samples / at_once * self.replicas.count)
@@ -266,18 +294,24 @@ class Splitting(Source):
             self._start,
             may_redo=may_redo,
             is_trial=is_trial,
-            after_loss=collected.note,
             # The others would wait for ever for a process that ran out of memory in the middle of averaging.
             is_last=None if self._sizing().adapts else lambda index: index == len(batches) - 1,
         )
         window = self.window = OnePass(runner, feed)
-        for batch in batches:
-            window.add(batch)
+        untested = (
+            self.trimming.confirm(large, batches, needs_every_position=False) if self.trimming and not is_trial else []
+        )
+        for index, batch in enumerate(batches):  # which may grow on the way
+            if batch.rows is not None and not large.split and window.wants_pieces(batch):
+                batches[index : index + 1] = large.halves(batch.rows, batch.kept)
+            window.add(batches[index], partial(collected.note, index))
+            if self.trimming and untested and not index:
+                self.trimming.confirm_loss(large, untested, window.evidence.tape)
         if is_trial:
             return collected.nbytes
-        if self.trimming:
-            self.trimming.confirm(large, batches, with_loss=True)
         window.settle()
+        if reason := window.evidence.reason_to_stay_whole:
+            runner.route.choose(staying_whole(reason))
         collected.show()
         if window.loss is not None:
             runner.show_loss(window.loss, window.reported)
@@ -295,7 +329,7 @@ class Splitting(Source):
         if whole.samples <= size:
             with findings.splitter.running(0, scope=None):
                 self._target_weight = read_whole(runner, whole, None).target_weight
-        elif batches and has_one_loss and not runner.route.is_general:
+        elif batches and has_one_loss and not (runner.route.is_needed if is_trial else runner.route.is_general):
             return self._validate_in_one_pass(large, [large.heaviest(batches[0])] if is_trial else batches, is_trial)
         elif batches and runner.route.obstacle:
             self._target_weight = read_whole(runner, whole, self._predict_plainly(large, batches)).target_weight

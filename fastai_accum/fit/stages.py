@@ -23,7 +23,7 @@ from .shards import around_trainer, find_replicas
 from ..plain.attributes import swapped
 from ..plain.devices import autocast_dtype, device_of, leave_autocast
 from ..plain.problems import Warnings
-from ..window.fastai_names import WITH_EVENTS, stock
+from ..window.fastai_names import WITH_EVENTS, is_dry_run, stock
 
 # %% ../../nbs/fit/20_stages.ipynb #572f09fd
 class StageRunner:
@@ -47,6 +47,8 @@ class StageRunner:
             return
         if loop is None or stage == "fit":
             loop = self._new_loop(stage)
+        if stage != "fit":
+            work = partial(loop.all_batches, work)
         if stage == "fit" or loop.uses_window:
             work = partial({"fit": loop.fit, "train": loop.train, "validate": loop.validate}[stage], work)
         with ExitStack() as stack:
@@ -65,7 +67,7 @@ class StageRunner:
                 callback._arrange(is_fit)
         ours = [callback for callback in learn.cbs if isinstance(callback, WindowCallback) and callback.run]
         uses_window = any(callback._uses_window for callback in ours)
-        is_shared = is_fit and uses_window and "_is_rehearsal" not in vars(learn)
+        is_shared = is_fit and uses_window and not is_dry_run(learn)
         for callback in ours if is_fit else ():
             refuse(
                 learn, type(callback).__name__, *callback._conflicts, *["GradientAccumulation"] * callback._uses_window

@@ -7,32 +7,47 @@ __all__ = ['Trimming']
 
 # %% ../../nbs/fit/09_trimming.ipynb #69bab878
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch import Tensor, nn
 
 from ..batch.axes import SentRows
 from ..batch.nests import tensors_in
 from ..batch.padding import Sequences, count_positions, covering, pack
 from ..batch.rows import Batch, micro_batch_sizes, slices
 from .large_batch import LargeBatch
+from ..loss.counts import Outline
 from ..loss.denominators import DEFAULT_IGNORE_INDEX
+from ..loss.player import OtherBranch, ResizedPlayer
 from ..loss.stock import loss_setting
+from ..loss.tape import Tape
 from ..loss.terms import WindowLoss
+from ..loss.trace import LossTrace
 from ..model.outputs import CannotSplit
 from ..plain.deferred import glimpse
 from ..plain.determinism import EqualNoise
 from ..plain.meter import is_out_of_memory
 from ..plain.tolerances import agree
+from ..plain.upstream import registries
 from ..window.runner import Runner
 from ..window.trials import complete_reading
 from ..window.verdict import Redo
 
 # %% ../../nbs/fit/09_trimming.ipynb #80dad692
 _SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+
+# %% ../../nbs/fit/09_trimming.ipynb #88bc8219
+class _Cut(NamedTuple):
+    "One side of one sequence, with the same samples with and without it."
+
+    sequence: int
+    side: str
+    short: Batch
+    long: Batch
 
 # %% ../../nbs/fit/09_trimming.ipynb #dae3770c
 @dataclass(frozen=True)
@@ -96,11 +111,12 @@ class Trimming:
                 self._give_up(sequences, index, f"it raised {type(error).__name__} on a batch that was cut")
             raise Redo from None
 
-    def confirm(self, large: LargeBatch, batches: list[Batch], with_loss: bool) -> None:
-        "Test any side that `batches` are the first to cut, and raise `Redo` if they must be made without that cut."
-        is_safe, sequences = self.runner.findings.safe_to_cut, large.sequences
+    def confirm(self, large: LargeBatch, batches: list[Batch], needs_every_position: bool) -> list[_Cut]:
+        "Test the model on any side that `batches` are the first to cut, and raise `Redo` if that fails. Returns them."
+        findings, sequences, cuts = self.runner.findings, large.sequences, list[_Cut]()
+        is_safe, route = findings.safe_to_cut, self.runner.route
         if sequences is None:
-            return
+            return []
         for (index, length), side in product(enumerate(sequences.lengths), ("trailing", "leading")):
             end = (0, 0) if side == "leading" else (1, length)
             # The first has the most content to tell by.
@@ -115,14 +131,40 @@ class Trimming:
                 (0, stop) if side == "leading" else (start, length),
                 *batch.kept[index + 1 :],
             )
-            short, long = (large.micro_batch(rows, kept) for kept in (batch.kept, padded))
-            is_same, dims = self._compare(short, long, with_loss)
-            is_safe[sequences.form, index, side] = is_same
-            if not is_same:
-                if side == "trailing":
-                    self._give_up(sequences, index, "its output or its loss depends on the padding")
+            cut = _Cut(index, side, *(large.micro_batch(rows, kept) for kept in (batch.kept, padded)))
+            is_same, dims = self._compare_model(cut)
+            if is_same and dims and route.is_choice:
+                route.find_costly()  # it would give up the saving that the user has asked for
                 raise Redo
-            self.runner.findings.cut_dims.setdefault(sequences.form, {}).update(dict.fromkeys(dims, index))
+            if not is_same or (dims and needs_every_position):
+                self._refuse(sequences, cut)
+            findings.cut_dims.setdefault(sequences.form, {}).update(dict.fromkeys(dims, index))
+            if needs_every_position:
+                is_safe[sequences.form, index, side] = True
+            cuts.append(cut)
+        return cuts
+
+    def confirm_loss(self, large: LargeBatch, cuts: list[_Cut], tape: Tape | None) -> None:
+        "The same for the loss, whose `tape` it is if it is the user's."
+        assert large.sequences is not None
+        for cut in cuts:
+            short, long = (self._loss(batch, tape) for batch in (cut.short, cut.long))
+            is_same = short and long and short.totals.keys() == long.totals.keys()
+            if not (
+                is_same
+                and short
+                and long
+                and agree(short.value, long.value, self.runner.lowered)
+                and all(agree(count, long.totals[key]) for key, count in short.totals.items())
+            ):
+                self._refuse(large.sequences, cut)
+            self.runner.findings.safe_to_cut[large.sequences.form, cut.sequence, cut.side] = True
+
+    def _refuse(self, sequences: Sequences, cut: _Cut) -> NoReturn:
+        self.runner.findings.safe_to_cut[sequences.form, cut.sequence, cut.side] = False
+        if cut.side == "trailing":
+            self._give_up(sequences, cut.sequence, "its output or its loss depends on the padding")
+        raise Redo
 
     def _give_up(self, sequences: Sequences, index: int, reason: str) -> None:
         is_safe = self.runner.findings.safe_to_cut
@@ -131,31 +173,54 @@ class Trimming:
         if not any(safe for (form, *_), safe in is_safe.items() if form != sequences.form):
             self.set_aside(reason)
 
-    def _look(self, batch: Batch, with_loss: bool) -> tuple[Any, WindowLoss]:
-        "A micro-batch's prediction and loss, without dropout."
-        runner, loss = self.runner, WindowLoss()
+    def _loss(self, batch: Batch, tape: Tape | None) -> WindowLoss | None:
+        "A micro-batch's, without dropout. None if the tape does not serve for it."
+        runner, loss, player = self.runner, WindowLoss(), None
+        if tape is not None and runner.users_code:
+            outline = Outline(tape, with_model=False)
+            player = ResizedPlayer(outline, runner.findings.counts.rules(outline), batch.samples, needs_values=True)
         with runner.aside(keeps_samples_apart=batch.samples == 1), torch.no_grad():
             with EqualNoise():
-                reading = runner.predict(batch, runner.objective.new_trace(runner.has_users_code and with_loss))
-            if not with_loss:
-                return reading.pred, loss
-            complete_reading(runner, reading, batch.samples, is_split=True)
+                reading = runner.predict(batch, runner.objective.new_trace(runner.has_users_code), player)
+            try:
+                complete_reading(runner, reading, is_split=True)
+            except (OtherBranch, KeyError):
+                return None
             loss.add(reading.traced.terms[0], batch.samples)
-            return runner.learn.pred, loss
+        return None if tape and tape.obstacle else loss
 
-    def _compare(self, short: Batch, long: Batch, with_loss: bool) -> tuple[bool, list[tuple[int, int]]]:
-        "Whether they give the same, and which dimensions of which tensors of the prediction were cut."
-        (pred, loss), (long_pred, long_loss) = (self._look(batch, with_loss) for batch in (short, long))
-        pairs = [(glimpse(a), glimpse(b)) for a, b in zip(tensors_in(pred), tensors_in(long_pred), strict=True)]
-        lowered = self.runner.lowered
+    def _outputs(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+        "Without dropout: the prediction's tensors, and a few features of what each layer gives for the first sample."
+        runner, layers = self.runner, list[Tensor]()
+
+        def note(layer: nn.Module, inputs: Any, output: Any) -> None:
+            if isinstance(output, Tensor) and output.ndim == 3 and len(output) == batch.samples:
+                layers.append(glimpse(output)[0, :, :16].clone())
+
+        with runner.aside(keeps_samples_apart=batch.samples == 1), torch.no_grad(), ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for layer in runner.learn.model.modules():
+                if registries(layer)[0] and not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(layer.register_forward_hook(note))
+            with EqualNoise():
+                pred = runner.predict(batch, LossTrace()).pred
+            return list(map(glimpse, tensors_in(pred))), layers
+
+    def _compare_model(self, cut: _Cut) -> tuple[bool, list[tuple[int, int]]]:
+        "Whether it gives the same, and which dimensions of which tensors of the prediction were cut."
+        (pred, layers), (long_pred, long_layers) = map(self._outputs, (cut.short, cut.long))
+        pairs = list(zip(pred, long_pred, strict=True))
         dims = [
             (index, dim) for index, (a, b) in enumerate(pairs) for dim in range(a.ndim) if a.shape[dim] != b.shape[dim]
         ]
-        same = all(agree(a, b, lowered) for a, b in pairs if a.shape == b.shape)
-        if not with_loss:  # a loss over the whole batch needs every position
-            return same and not dims, dims
-        same = same and loss.totals.keys() == long_loss.totals.keys() and agree(loss.value, long_loss.value, lowered)
-        return same and all(agree(count, long_loss.totals[key]) for key, count in loss.totals.items()), dims
+        lowered = self.runner.lowered
+        is_same = all(agree(a, b, lowered) for a, b in pairs if a.shape == b.shape)
+        for a, b in zip(layers, long_layers, strict=False):
+            if a.shape[1:] == b.shape[1:]:  # a layer may compute in float32, whatever it returns
+                is_same &= agree(
+                    a, b[len(b) - len(a) :] if cut.side == "leading" else b[: len(a)], lowered, torch.float32
+                )
+        return is_same, dims
 
     def set_aside(self, reason: str) -> None:
         self.runner.warnings.once(

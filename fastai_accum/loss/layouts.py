@@ -20,8 +20,8 @@ from ..plain.problems import names
 class Unproved(Exception):
     "Why a loss could not be proved. `is_coupled` if its samples were seen to meet, so that a check is of no use."
 
-    def __init__(self, reason: str, is_coupled: bool = False) -> None:
-        self.reason, self.is_coupled = reason, is_coupled
+    def __init__(self, reason: str, is_coupled: bool = False, needs_real_batches: bool = False) -> None:
+        self.reason, self.is_coupled, self.needs_real_batches = reason, is_coupled, needs_real_batches
 
 # %% ../../nbs/loss/06_layouts.ipynb #5adbaece
 class Layout(NamedTuple):
@@ -53,7 +53,7 @@ _DIM_AT = dict.fromkeys(names("softmax log_softmax cumsum gather scatter flip ca
 _DIM_AT |= dict.fromkeys(names("normalize chunk split"), 2)
 _RESHAPES = names("view reshape flatten unflatten view_as reshape_as")
 _LAYERS = names(
-    """block linear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm
+    """block loop linear embedding conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm
     layer_norm group_norm instance_norm interpolate max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
     adaptive_avg_pool2d adaptive_max_pool2d dropout2d"""
 )
@@ -150,7 +150,7 @@ def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout], sampl
     if name in _SAMPLES_FIRST or name in _LAYERS:
         is_training = name == "batch_norm" and (call.kwargs or {}).get("training", True)
         is_first = name in ("linear", "embedding") or all(len(each.shape) + layout_of[each].dim == 0 for each in rows)
-        if is_training or not is_first or (name in _LAYERS - {"block"} and rows != call.args[:1]):
+        if is_training or not is_first or (name in _LAYERS - {"block", "loop"} and rows != call.args[:1]):
             raise Unproved(f"`{name}` mixes the samples", is_coupled=True)
         return _aligned(call, [layout._replace(dim=0) for layout in layouts]) if rows else Layout(dim)
     if name in _DIM_AT and rows and _acts_across_samples(call, name, layouts[0], len(rows[0].shape)):

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Weighing', 'Traced', 'Proof', 'are_same', 'compare', 'without_trials', 'Trials', 'Proofs', 'Agreement']
 
-# %% ../../nbs/loss/07_proof.ipynb #4724dc50
+# %% ../../nbs/loss/07_proof.ipynb #76f426b2
 import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from torch import Tensor
 
+from .counts import Rule
 from .layouts import Unproved, follow_samples
 from .origins import Origin
 from .terms import Count, Kind, Term, nonzero, worth
@@ -101,10 +102,14 @@ def _degree(small: Count, large: Count, copies: int) -> int | None:
     "0 for a number that stays as it is, 1 for one that grows with the samples, and -1 for its inverse."
     return next((d for d in (0, 1, -1) if are_same([float(small) * copies**d], [float(large)])), None)
 
+# %% ../../nbs/loss/07_proof.ipynb #00509e2e
+def _number(value: Tensor) -> float:
+    return math.nan if value.is_meta else float(value.detach())
+
 # %% ../../nbs/loss/07_proof.ipynb #446cea41
 def _grows(small: Tensor, large: Tensor, copies: int) -> bool:
     "Whether a value behaves more like a sum than like a mean. It decides a guess, never a proof."
-    a, b = (float(value.detach()) for value in (small, large))
+    a, b = map(_number, (small, large))
     return a != 0 and copies**0.75 < b / a < copies**1.25
 
 # %% ../../nbs/loss/07_proof.ipynb #948c6e14
@@ -135,7 +140,8 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
     "The proof for `real`, from trials on some `samples` and on `copies` of them."
     gap, has_mask, is_empty = None, True, False
     try:
-        if small.signature != large.signature or (real.signature != small.signature and not real.trace.is_partial):
+        is_played = real.trace.is_partial or real.trace.tape is not None
+        if small.signature != large.signature or (real.signature != small.signature and not is_played):
             raise Unproved("its calls change with the number of samples, or from one run to the next")
         picked = follow_samples(small.origins, large.origins, samples, copies)
         has_mask, is_empty = bool(picked), any(0 in each.shape for each in picked)
@@ -151,32 +157,34 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
             weighings.append(_guess(a, b, copies))
             continue
         found = [_weighing(*terms, copies, has_mask) for terms in zip(own, a, b, strict=True)]
-        if is_empty and any(way == "sum" and x.value == 0 != y.value for way, x, y in zip(found, a, own, strict=True)):
+        if is_empty and any(
+            way == "sum" and _number(x.value) == 0 != _number(y.value) for way, x, y in zip(found, a, own, strict=True)
+        ):
             gap = gap or Unproved("its mask picked none of the trial's samples")
         if None in found:
             gap = gap or Unproved("a term is scaled by a number that is neither a constant nor a count")
         for index, (x, y) in enumerate(zip(a, b, strict=True)):
-            is_no_sum = gap and x.kind == "sum" and x.value != 0 and not _grows(x.value, y.value, copies)
+            is_no_sum = gap and x.kind == "sum" and abs(_number(x.value)) > 0 and not _grows(x.value, y.value, copies)
             found[index] = _guess([x], [y], copies) if is_no_sum else found[index] or _guess([x], [y], copies)
         weighings.append(tuple(cast(list[Weighing], found)))
     # `max(count, 1)` looks like a constant for as long as the count is 0.
     return Proof(tuple(weighings), gap, is_lasting=not (is_empty and any("sum" in each for each in weighings)))
 
 # %% ../../nbs/loss/07_proof.ipynb #1ec052e7
-def without_trials(real: Traced, reason: str) -> Proof:
+def without_trials(real: Traced, reason: str, has_count: bool = False) -> Proof:
     "By samples, unless it is a plain sum or a single mean: what stock accumulation would do, or better."
 
     def weighing(terms: list[Term], origin: Origin) -> tuple[Weighing, ...] | Weighing:
         if len(terms) == 1 and terms[0].kind in ("mean", "ratio") and terms[0].factor == 1:
             return (terms[0].kind,)
-        is_divided = "div" in origin.name  # by 1, if it is by the length of a single sample
+        is_divided = has_count or "div" in origin.name  # by 1, if it is by the length of a single sample
         return (
             "sum"
             if all(term.kind == "sum" and abs(term.factor) == 1 for term in terms) and not is_divided
             else "samples"
         )
 
-    return Proof(tuple(map(weighing, real.terms, real.origins)), Unproved(reason))
+    return Proof(tuple(map(weighing, real.terms, real.origins)), Unproved(reason, needs_real_batches=True))
 
 # %% ../../nbs/loss/07_proof.ipynb #40367793
 class Trials(NamedTuple):
@@ -184,66 +192,49 @@ class Trials(NamedTuple):
 
     aside: Callable[[], AbstractContextManager[Any]]  # to run them in
     on_rows: Callable[[list[int]], Traced]
-    bytes_per_sample: Callable[[], float] = lambda: math.inf  # that `on_rows` takes
-    on_shapes: Callable[[int], Traced] | None = None  # of so many samples
-
-# %% ../../nbs/loss/07_proof.ipynb #9e056c38
-def _holds_at_size(on_shapes: Callable[[int], Traced], window: float) -> bool:
-    copies = math.ceil(window / 2)
-    try:
-        small, large = on_shapes(2), on_shapes(2 * copies)
-    except Exception:  # it needs values, so this trial has nothing to add
-        return True
-    pairs = zip(small.numbers, large.numbers, strict=False)
-    return small.signature == large.signature and all(
-        _degree(a[0], b[0], copies) is not None and are_same(a[2], b[2]) for a, b in pairs
-    )
+    bytes_per_sample: float = math.inf  # that `on_rows` takes
+    on_shapes: Callable[[list[int]], Traced] | None = None
+    rules: tuple[Rule, ...] = ()  # by which they play the numbers
+    has_count: bool = False  # whether something is scaled by one
 
 # %% ../../nbs/loss/07_proof.ipynb #e953ed97
 _CHEAP_BYTES, _MOST_PROOFS = 2**20, 256
 
-# %% ../../nbs/loss/07_proof.ipynb #087f1c5e
+# %% ../../nbs/loss/07_proof.ipynb #d24fde4c
 class Proofs:
     "The proofs that have been made, by signature."
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Proof] = {}
-        self._holds_at_size: dict[Hashable, bool] = {}
 
-    def find(self, real: Traced, trials: Trials, samples: int, window: float) -> Proof:
-        "For `real`, which was made of `samples`, in a large batch of about `window`."
-        key = real.signature, real.numbers, samples
+    def find(self, real: Traced, trials: Trials, samples: int) -> Proof:
+        "For `real`, which was made of `samples`."
+        key = real.signature, real.numbers, samples, trials.rules
         if (proof := self._known.get(key)) is not None:
             return proof
         if real.trace.went_backward:
             return without_trials(real, "it calls backward() itself")
-        if max(len(self._known), len(self._holds_at_size)) >= _MOST_PROOFS:
-            self._known, self._holds_at_size = {}, {}
-        try:
-            with trials.aside(), trial_mode():
-                proof = self._make(real, trials, samples, window)
-        except Exception as error:  # the user's code may take nothing but real batches
-            if is_out_of_memory(error):
-                raise
-            proof = without_trials(real, f"a trial on other samples raised {type(error).__name__}")
+        if len(self._known) >= _MOST_PROOFS:
+            self._known = {}
+        is_cheap = trials.bytes_per_sample * max(2 * samples, 4) <= _CHEAP_BYTES
+        rows = list(range(samples)) * (1 + (samples == 1)) if is_cheap else list(range(2 if samples > 3 else 1))
+        with trials.aside(), trial_mode():
+            proof = (
+                None if is_cheap or trials.on_shapes is None else _tried(real, trials.on_shapes, rows, trials.has_count)
+            )
+            # A guess needs values. Beside the graph of a single sample, those of two would be the fit's peak.
+            if proof is None or (proof.gap and samples > 1):
+                proof = _tried(real, trials.on_rows, rows, trials.has_count)
         return self._known.setdefault(key, proof) if proof.is_lasting else proof
 
-    def _make(self, real: Traced, trials: Trials, samples: int, window: float) -> Proof:
-        rows, copies = list(range(2 if samples > 3 else 1)), 2
-        if is_cheap := trials.bytes_per_sample() * max(window, 2 * samples, 4) <= _CHEAP_BYTES:
-            rows = list(range(samples)) * (1 + (samples == 1))
-        form = real.signature, samples, *(factor == 0 for factor, *_ in real.numbers)  # a zero hides what it multiplies
-        is_new = form not in self._holds_at_size
-        if is_cheap and is_new:
-            copies = max(2, math.ceil(window / len(rows)))
-        proof = compare(real, trials.on_rows(rows), trials.on_rows(rows * copies), len(rows), copies)
-        if is_new and not is_cheap and not proof.gap and trials.on_shapes:
-            self._holds_at_size[form] = _holds_at_size(trials.on_shapes, window)
-        elif is_new and proof.is_lasting:
-            self._holds_at_size[form] = not proof.gap
-        if not proof.gap and not self._holds_at_size.get(form, True):
-            return replace(proof, gap=Unproved("its calls or its numbers change with the size of the batch"))
-        return proof
+# %% ../../nbs/loss/07_proof.ipynb #a66e57b8
+def _tried(real: Traced, trial: Callable[[list[int]], Traced], rows: list[int], has_count: bool) -> Proof:
+    try:
+        return compare(real, trial(rows), trial(rows * 2), len(rows), copies=2)
+    except Exception as error:  # the calls may take nothing but real batches
+        if is_out_of_memory(error):
+            raise
+        return without_trials(real, f"its calls raise {type(error).__name__} on another number of samples", has_count)
 
 # %% ../../nbs/loss/07_proof.ipynb #835cebc4
 class Agreement:
@@ -253,6 +244,11 @@ class Agreement:
         self.gap: Unproved | None = None
         self.summary: tuple[Any, list[float]] | None = None  # the same on every process
         self._outside: tuple[list[int], list[Tensor]] | None = None
+
+    @property
+    def outside(self) -> list[int] | None:
+        "Of the first micro-batch."
+        return self._outside and self._outside[0]
 
     @property
     def reason(self) -> str | None:

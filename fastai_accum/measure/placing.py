@@ -20,7 +20,9 @@ from ..fit.stages import WindowCallback
 from .survey import Survey
 from .understudy import understudy
 from ..model.placement import Profile, Segment, checkpointed
+from ..plain.attributes import swapped
 from ..plain.budget import show_bytes, show_need
+from ..window.runner import stand_in_loss
 
 # %% ../../nbs/measure/05_placing.ipynb #b3c8fd02
 class _Profiled(BaseException):
@@ -32,19 +34,19 @@ def profile_of(learn: Learner, callbacks: Sequence[Callback]) -> Profile | None:
     found: list[Profile] = []
     busy = False
 
-    def intercept(model: nn.Module, xb: Any) -> None:
+    def intercept(model: nn.Module, xb: Any, keywords: Any) -> None:
         nonlocal busy
         if not busy:  # the profile calls the model too
             try:
                 busy = True
-                found.append(Profile(model, xb))
+                found.append(Profile(model, xb or (keywords,)))
             finally:
                 busy = False
             raise _Profiled
 
     with (
         understudy(learn, callbacks, learn.dls.train, lends_gradients=True) as twin,
-        learn.model.register_forward_pre_hook(intercept, prepend=True),
+        learn.model.register_forward_pre_hook(intercept, prepend=True, with_kwargs=True),
         suppress(_Profiled),
     ):
         twin.fit(1)
@@ -64,10 +66,11 @@ class Placed(WindowCallback):
 
 # %% ../../nbs/measure/05_placing.ipynb #7a47d19c
 def cheapest_within(budget: int, learn: Learner, callbacks: list[Callback], profile: Profile) -> list[Segment]:
-    "The profile ranks the plans. What it cannot see, such as the loss and the optimizer, is surveyed."
+    "The profile ranks the plans. The rest is surveyed on the learner's batch, with a stand-in for the loss."
 
     def peak(plan: list[Segment], ceiling: float = budget) -> float:
-        return Survey(learn, [*callbacks, Placed(plan)], ceiling).peak
+        with swapped(learn, loss_func=stand_in_loss):
+            return Survey(learn, [*callbacks, Placed(plan)], ceiling, (*learn.xb, *learn.yb), reads_loader=False).peak
 
     plans = [(profile.peak(plan), plan) for plan in profile.plans()]
     lowest, best = min(plans, key=lambda pair: pair[0])

@@ -18,13 +18,12 @@ from fastai.learner import Learner
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..fit.stages import WindowCallback
-from .understudy import understudy
+from .understudy import held_modules, understudy
 from ..model.moving_state import ParameterGuard
 from ..plain.determinism import EqualNoise
 from ..plain.problems import Warnings
-from ..plain.snapshot import RandomState, Snapshot
-from ..plain.upstream import DisableTorchFunction, staying_in_backward
+from ..plain.snapshot import RandomState
+from ..plain.upstream import DisableTorchFunction, as_edges
 from ..window.fastai_names import STEP, WITH_EVENTS, optimized
 from ..window.runner import Runner
 
@@ -35,10 +34,8 @@ _STEP = 0.01  # of the weights' length
 @contextmanager
 def _weights_put_back(learn: Learner, callbacks: Sequence[Callback]) -> Iterator[dict[Tensor, Tensor]]:
     "Those of the model, and of any other that a callback keeps."
-    users = [callback for callback in callbacks if not isinstance(callback, WindowCallback)]
-    modules = Snapshot(learn.model, code=[learn.loss_func, *users]).modules
     parameters = [
-        *(p for module in modules for p in module.parameters(recurse=False)),
+        *(p for module in held_modules(learn, callbacks) for p in module.parameters()),
         *(optimized(learn.opt) if learn.opt else []),
     ]
     guard, saved = (
@@ -65,6 +62,15 @@ class _NotingPrecision(EqualNoise):
         self._dtypes = dtypes
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.backward:
+            func, kwargs = (
+                torch.autograd.backward,
+                {"grad_tensors" if key == "gradient" else key: each for key, each in kwargs.items()},
+            )
+        if func in (torch.autograd.backward, torch.autograd.grad):
+            inputs = {"inputs": as_edges(kwargs["inputs"])} if kwargs.get("inputs") else {}
+            with self:
+                return func(*map(as_edges, args), **kwargs | inputs)
         result = super().call(func, args, kwargs)
         with DisableTorchFunction():
             if isinstance(result, Tensor) and result.requires_grad:
@@ -115,7 +121,7 @@ class Rehearsal:
         self._batches.append(index)
         random_state, noise = RandomState(), _NotingPrecision(self.dtypes)
         try:
-            with noise, staying_in_backward(noise):
+            with noise:
                 run(index, batch)
         finally:
             self.has_noise, self.is_random = (

@@ -90,9 +90,9 @@ class _SharedExaminations(Examinations):
         super().__init__()
         self._latest: dict[Hashable, Examination] = {}
 
-    def find(self, module: nn.Module, call: Any, form: Hashable, choices: Any) -> Examination:
+    def find(self, module: nn.Module, call: Any, form: Hashable, choices: Any, size: int) -> Examination:
         if module.training or (module, form) not in self._latest:
-            self._latest[module, form] = super().find(module, call, form, choices)
+            self._latest[module, form] = super().find(module, call, form, choices, size)
         return self._latest[module, form]
 
 # %% ../../nbs/measure/06_scouting.ipynb #c2bcdbae

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback, CancelTrainException
-from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.torch_core import norm_bias_params
 from torch import Tensor
@@ -24,11 +23,13 @@ from torch import Tensor
 from ..batch.nests import tensors_in
 from ..batch.rows import loaded
 from ..fit.budgeting import MARGIN, timeline_of
-from ..fit.ledger import Ledger
+from ..fit.ledger import Ledger, LoadingCost, loading_cost
+from ..fit.loaders import for_dry_run
 from .understudy import first_batch, understudy
 from ..model.blocks import is_a
 from ..plain.attributes import swapped
 from ..plain.deferred import bytes_kept
+from ..plain.devices import device_of
 from ..plain.meter import OverBudget, measure_memory, unless_out_of_memory
 from ..window.fastai_names import DO_VALIDATION, stock
 
@@ -46,7 +47,7 @@ def _cancel_training(_: Callback) -> None:
 # %% ../../nbs/measure/04_survey.ipynb #24004ffc
 def _validation_loader(learn: Learner) -> Any:
     dl = next(iter(getattr(learn.dls, "loaders", ())[1:]), ())
-    return dl.new() if isinstance(dl, DataLoader) else dl
+    return for_dry_run(learn, dl)
 
 # %% ../../nbs/measure/04_survey.ipynb #36163622
 def run_stages(learn: Learner, twin: Any, validates: bool) -> None:
@@ -76,9 +77,15 @@ class Survey:
     "Of `learn` with `callbacks`, whose sizes are all set, on `batch` or on its loader's first."
 
     def __init__(
-        self, learn: Learner, callbacks: Sequence[Callback], budget: float, batch: Any = None, validates: bool = False
+        self,
+        learn: Learner,
+        callbacks: Sequence[Callback],
+        budget: float,
+        batch: Any = None,
+        validates: bool = False,
+        reads_loader: bool = True,
     ) -> None:
-        self.learn, self.budget = learn, budget
+        self.learn, self.budget, self._reads_loader = learn, budget, reads_loader
         self.peaks: dict[str, float] = {}  # by what they come from; infinite for one that was stopped
         self.timeline: list[float] = []
         batch = first_batch(learn) if batch is None else batch
@@ -95,7 +102,8 @@ class Survey:
 
     def _measure(self, twin: Any) -> None:
         stage, dl = (TRAINING, self.learn.dls.train) if twin.training else (VALIDATION, twin.dl)
-        ledger, batches = Ledger(twin, dl, self.learn), twin.dl if twin.training else list(islice(twin.dl, 1))
+        cost = loading_cost(dl, device_of(twin.model)) if self._reads_loader else LoadingCost()
+        ledger, batches = Ledger(twin, lambda: cost, self.learn), twin.dl if twin.training else list(islice(twin.dl, 1))
         batch = loaded(batches[0]) if batches else self._batch
         held, timeline = ledger.present() + ledger.batch(batch), [math.inf]
         with (

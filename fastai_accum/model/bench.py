@@ -5,27 +5,36 @@
 # %% auto #0
 __all__ = ['Run', 'Bench']
 
-# %% ../../nbs/model/09_bench.ipynb #759d9817
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+# %% ../../nbs/model/09_bench.ipynb #072461b3
+import math
+import weakref
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import nn
+from fastcore.basics import noop
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ..batch.nests import map_tensors, tensors_in
 from ..batch.rows import Batch
 from ..batchnorm.layers import batchnorm_layers, uses_batch_statistics
-from .moving_state import ParameterGuard, Place, read_state, value_at
-from .sketches import Sketch, sketches_of
+from .hooks import without_hooks
+from .moving_state import ParameterGuard, value_at
+from .outputs import form_of, plain_axes
+from .sketches import Sketch, folded, is_dense, sketches_of
 from .state import recurrent_cores
 from ..plain.attributes import swapped
-from ..plain.determinism import EqualNoise, trial_mode
+from ..plain.budget import bytes_in
+from ..plain.deferred import Deferred
+from ..plain.determinism import SMALL, SavedTensors, trial_mode
 from ..plain.devices import autocast_dtype, device_of
-from ..plain.snapshot import WITH_MOVING_PARAMETERS, RandomState, Snapshot, leaving_no_trace
-from ..plain.upstream import forward_hooks, version
+from ..plain.snapshot import WITH_MOVING_TENSORS, Place, RandomState, Snapshot, digest, leaving_no_trace
+from ..plain.upstream import BatchNorm, DisableTorchFunction, as_edges, registries, version
 
 # %% ../../nbs/model/09_bench.ipynb #1fde4fe4
 @dataclass
@@ -41,20 +50,40 @@ class Run:
     dtypes: set[torch.dtype | None] = field(default_factory=set)
     is_random: bool = False
     changes_inputs: bool = False
+    has_other_state: bool = False  # that it changed, such as a hook's
+    gradients: dict[Any, list[Sketch]] = field(default_factory=dict)  # by the first layer, or the input's place
+    small_gradients: Tensor | None = None  # of parameters, in one vector
+    with_scalars: set[nn.Module] = field(default_factory=set)  # the layers that returned one
+    returns_leaf: bool = False  # that is no parameter and needs a gradient, as for a derivative in the loss
+    form: tuple[Any, ...] = ()  # of the result
+    axes: Any = None  # of that, if they are plain
+    result_bytes: float = 0
+    saved_bytes: int = 0  # for backward, if real passes keep as much
 
-# %% ../../nbs/model/09_bench.ipynb #43c8fb04
+# %% ../../nbs/model/09_bench.ipynb #8975a8fa
 class Bench:
     "Runs `call`, which calls `module`."
 
     def __init__(self, module: nn.Module, call: Callable[[Any], Any]) -> None:
         self.module, self.call, self.device = module, call, device_of(module)
-        self.saves_tensors = False  # for a model that takes gradients of its own
-        self._run = Run()
+        self.room: float = 0  # for a run's graph. Without any, it does not go backward
+        self.must_save = False  # for a model that takes gradients of its own
+        self.in_detail = False  # whether every layer's inputs and outputs are noted, to name a place
+        self._run: Run | None = None
+        self._first_layers: dict[Any, list[Any]] = {}
+        self._last_output: Any = None
+        self._sketched: Callable[[], Any] = noop  # the latest output, which a container may only pass on
+        self._version = 0
+        self._with_weights = {
+            layer
+            for layer in module.modules()
+            if next(layer.parameters(), None) is not None and not isinstance(layer, BatchNorm)
+        }
 
     @contextmanager
     def prepared(self, batch: Batch) -> Iterator[None]:
         "Wrap all the runs."
-        module, hooks = self.module, forward_hooks(self.module)
+        module = self.module
         with ExitStack() as stack:
             for layer in module.modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
@@ -62,55 +91,135 @@ class Bench:
             # BatchNorm mixes its samples, and has callbacks and warnings of its own.
             for norm in filter(uses_batch_statistics, batchnorm_layers(module).values()):
                 stack.enter_context(swapped(norm, forward=lambda x, *_, **__: x.clone()))
-            self._initialise(batch, hooks)
+            self._initialise(batch)
             stack.enter_context(_without_zeros(module))
-            self._start, self._guard = Snapshot(code=[module, *hooks]), ParameterGuard(module)
-            self._before = read_state(module)
+            self._start, self.guard = Snapshot(module), ParameterGuard(module)
+            trained = [each for each in module.parameters() if each.requires_grad and not is_lazy(each)]
+            by_size = sorted(trained, key=Tensor.numel)
+            self._small = by_size[: bisect_right(list(accumulate(each.numel() for each in by_size)), _SMALL_PARAMETERS)]
+            self.spare = max(SMALL, sum(each.nbytes for each in trained if each.grad is None))  # gradients will take it
             stack.callback(self.start_again)
             yield
 
-    def _initialise(self, batch: Batch, hooks: list[Any]) -> None:
+    def _initialise(self, batch: Batch) -> None:
         "Lazy layers must get their real weights, which they would not under `EqualNoise`."
         lazy = [layer for layer in self.module.modules() if isinstance(layer, nn.modules.lazy.LazyModuleMixin)]
         if lazy:
-            with leaving_no_trace(self.module, code=hooks), torch.no_grad(), ExitStack() as stack:
+            with leaving_no_trace(self.module), torch.no_grad(), ExitStack() as stack:
                 for layer in lazy:
                     stack.enter_context(swapped(layer, training=False))
                 self.call(map_tensors(torch.clone, batch.xb))
 
     def start_again(self) -> None:
-        self._guard.restore()
+        self.guard.restore()
         self._start.restore()
 
     def _note(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        run = self._run
-        run.inputs.setdefault(layer, []).extend(sketches_of((args, kwargs)))
-        run.outputs.setdefault(layer, []).extend(sketches_of(output))
-        run.dtypes.update(tensor.dtype for tensor in tensors_in(output) if tensor.ndim)
+        if (run := self._run) is None:  # a checkpoint is recomputing
+            return
+        with DisableTorchFunction():
+            tensors, has_weights = tensors_in(output), bool(registries(layer)[0])
+            run.dtypes.update(tensor.dtype for tensor in tensors if tensor.ndim)
+            if not all(tensor.ndim for tensor in tensors):
+                run.with_scalars.add(layer)
+            if self.in_detail or isinstance(layer, BatchNorm):
+                run.inputs.setdefault(layer, []).extend(
+                    sketches_of((args, kwargs)) if self.in_detail else _shapes(args)
+                )
+            is_passed_on = len(tensors) == 1 and self._sketched() is tensors[0] and self._version == version(tensors[0])
+            if self.in_detail or (layer in self._with_weights and not is_passed_on):
+                self._sketched, self._version = (weakref.ref(tensors[0]), version(tensors[0])) if tensors else (noop, 0)
+                run.outputs.setdefault(layer, []).extend(sketches_of(tensors))
+            if has_weights and self.room and (edges := as_edges(_with_gradient(tensors))):
+                self._last_output = tensors
+                if not any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+                    self._first_layers.setdefault(layer, []).extend(edges)
 
     def run(self, batch: Batch, goes_on: bool = False) -> Run:
         "From the state that the module came with, unless it `goes_on` from the last run's."
         if not goes_on:
             self.start_again()
-        for core in recurrent_cores(self.module):
+        for core in (cores := recurrent_cores(self.module)):
             core.reset()
-        run = self._run = Run(dtypes={autocast_dtype(self.device)})
-        xb = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad).clone(), batch.xb)
+        run = Run(dtypes={autocast_dtype(self.device)})
+        leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), batch.xb)
+        xb = map_tensors(torch.clone, leaves)
         given, random_state = {tensor: version(tensor) for tensor in tensors_in(xb)}, RandomState()
+        saved = (
+            SavedTensors(math.inf, math.inf) if self.must_save else SavedTensors(self.room, min(self.room, self.spare))
+        )
+        self._first_layers = {index: [each] for index, each in enumerate(tensors_in(leaves)) if each.requires_grad}
         torch.clear_autocast_cache()
-        with trial_mode(self.saves_tensors), self._guard, EqualNoise():
-            run.result = sketches_of(self.call(xb), by_row=True)
-        run.is_random = random_state.has_moved()
+        try:
+            with trial_mode(saved), self.guard:
+                self._run = run
+                output, self._run = self.call(xb), None
+                result = _note_result(run, output, batch.samples)
+                del output
+                outputs = _with_gradient(result) or _with_gradient(self._last_output or ())
+                self._last_output = None
+                # The outputs' gradient is made too, and as a rule once more within the last layer.
+                if outputs and saved.are_kept and saved.nbytes + 3 * bytes_in(outputs) <= self.room:
+                    self._go_backward(run, outputs)
+        finally:
+            self._run, self._first_layers, self._last_output = None, {}, None
+        run.is_random, run.saved_bytes = random_state.has_moved(), 0 if saved.are_recomputed else saved.nbytes
         run.changes_inputs = given != {tensor: version(tensor) for tensor in tensors_in(xb)}
         random_state.restore()
-        changed = {place: now for place, now in read_state(self.module).items() if now != self._before.get(place)}
-        run.state = changed | (parameters := self._guard.changed())
-        WITH_MOVING_PARAMETERS.update(module for module, _ in parameters)
+        self._note_state(run, split_with_batch={(core, name) for core in cores for name in ("hidden", "bs")})
+        return run
+
+    def _go_backward(self, run: Run, outputs: list[Tensor]) -> None:
+        firsts = [(key, edge) for key, own in self._first_layers.items() for edge in as_edges(own)]
+        with DisableTorchFunction():
+            seeds = [each.detach().abs().add_(1).reciprocal_() for each in outputs]
+        # A reentrant checkpoint, or a layer without a derivative, refuses. Then only the forward pass is compared.
+        with suppress(RuntimeError), without_hooks(self._small), torch.autocast(self.device.type, enabled=False):
+            wanted = [*as_edges(self._small), *(edge for _, edge in firsts)]
+            found = torch.autograd.grad(as_edges(outputs), wanted, seeds, allow_unused=True)
+            with DisableTorchFunction():
+                for (key, _), gradient in zip(firsts, found[len(self._small) :], strict=True):
+                    run.gradients.setdefault(key, []).extend(sketches_of(gradient))
+                own = [
+                    p.new_zeros(p.shape) if g is None else g.to_dense()
+                    for p, g in zip(self._small, found, strict=False)
+                ]
+                run.small_gradients = folded(torch.cat([each.flatten() for each in own])) if own else None
+                run.gradients["seeds"] = _shapes(seeds)
+
+    def _note_state(self, run: Run, split_with_batch: set[Place]) -> None:
+        changed, written = self._start.changed(), self.guard.changed()
+        run.has_other_state = None in changed
+        run.state = {
+            each: digest(value_at(each)) for each in changed if each and each not in split_with_batch
+        } | written
+        WITH_MOVING_TENSORS.update(module for module, _ in written)
         for place in run.state:
             tensors = tensors_in(value_at(place))
             run.shapes[place] = [tensor.shape for tensor in tensors]
             run.derived |= {place for tensor in tensors if tensor.grad_fn is not None}
-        return run
+
+# %% ../../nbs/model/09_bench.ipynb #98fd3066
+_SMALL_PARAMETERS = 4096  # numbers in all
+
+# %% ../../nbs/model/09_bench.ipynb #bdd0f3d9
+def _shapes(nest: Any) -> list[Sketch]:
+    return [Sketch(tensor.shape, torch.zeros(())) for tensor in tensors_in(nest)]
+
+# %% ../../nbs/model/09_bench.ipynb #6c35666e
+def _with_gradient(tensors: Iterable[Tensor]) -> list[Tensor]:
+    "Scalars are left to the loss's proof, and deferred logits must not be computed."
+    dense = [each for each in tensors if not isinstance(each, Deferred) and is_dense(each)]
+    return [each for each in dense if each.grad_fn is not None and each.ndim and each.is_floating_point()]
+
+# %% ../../nbs/model/09_bench.ipynb #2f5e7261
+def _note_result(run: Run, output: Any, samples: int) -> list[Tensor]:
+    run.result = sketches_of(result := tensors_in(output), by_row=True)
+    with DisableTorchFunction():
+        run.form, run.axes = form_of(output), plain_axes(output, samples)
+        run.result_bytes = math.inf if any(isinstance(each, Deferred) for each in result) else bytes_in(result)
+        run.returns_leaf = any(type(each) is Tensor and each.is_leaf and each.requires_grad for each in result)
+    return result
 
 # %% ../../nbs/model/09_bench.ipynb #4fce6bed
 @contextmanager

@@ -5,22 +5,25 @@
 # %% auto #0
 __all__ = ['FEW_SAMPLES', 'Examination', 'examine', 'Examinations']
 
-# %% ../../nbs/model/12_examination.ipynb #24da502e
+# %% ../../nbs/model/12_examination.ipynb #21bec87b
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..batch.rows import Batch
 from ..batchnorm.layers import is_accumulating, uses_batch_statistics
 from .bench import Bench, Run
 from .meetings import find_meeting, has_uneven_outputs, runs_differ, try_runs
-from .moving_state import Place, StartingState, value_at
+from .moving_state import StartingState, value_at
 from .samples import Samples
 from .state import picks_rows_by_count
 from ..plain.meter import is_out_of_memory
+from ..plain.snapshot import Place
 from ..plain.upstream import BatchNorm, count_forward_hooks, is_saved_buffer, registries
 
 # %% ../../nbs/model/12_examination.ipynb #02a5b2ce
@@ -42,6 +45,13 @@ class Examination:
     has_batchnorm_head: bool = False  # its stock BatchNorm comes after images or sequences have been pooled
     changes_inputs: bool = False
     picks_rows: bool = False  # see `picks_rows_by_count`
+    is_repeatable: bool = True  # whether the same samples give the same result
+    takes_halves: bool = False  # of the samples
+    returns_leaf: bool = False
+    with_scalars: frozenset[nn.Module] | None = None  # the modules that return one; None if it could not be run
+    output: tuple[Any, Any] | None = None  # its form and its axes, if the samples come first throughout
+    result_bytes: float = 0  # for each sample
+    saved_bytes: float = 0  # for backward, likewise
 
     @property
     def are_apart(self) -> bool:
@@ -94,6 +104,8 @@ def _examine_state(bench: Bench, samples: Samples, runs: list[Run], name: Callab
     bench.start_again()
     moving = [place for place in changed if place not in varying and _can_rewind(place, whole)]
     found = Examination(moving=tuple(moving), varying=tuple(varying))
+    if whole.has_other_state and not changed and runs_differ(whole, _second_run(bench, samples.whole, ())):
+        return replace(found, state="What one of its hooks keeps")
     if len(moving) == len(changed):
         return found
     counts = [place for place in varying if _is_count(value_at(place)) and samples.parts]
@@ -123,7 +135,12 @@ def _has_batchnorm_head(run: Run) -> bool:
     return bool(pooled) and all(pooled) and any(len(each.shape) > 2 for own in run.outputs.values() for each in own)
 
 # %% ../../nbs/model/12_examination.ipynb #9981a348
-def examine(module: nn.Module, call: Callable[[Any], Any], choices: Sequence[Callable[[], Samples]]) -> Examination:
+def examine(
+    module: nn.Module,
+    call: Callable[[Any], Any],
+    choices: Sequence[Callable[[], Samples]],
+    size: int,  # the samples whose graph is known to fit
+) -> Examination:
     "Examine `module` on the first of the `choices` that it takes."
     bench, paths = Bench(module, call), {layer: path for path, layer in module.named_modules()}
 
@@ -132,8 +149,10 @@ def examine(module: nn.Module, call: Callable[[Any], Any], choices: Sequence[Cal
 
     samples, failure = choices[0](), ""
     with bench.prepared(samples.whole):
-        for index, (choose, bench.saves_tensors) in enumerate(product(choices, [False, True])):
+        for index, (choose, bench.must_save) in enumerate(product(choices, [False, True])):
             samples = choose() if index else samples
+            if samples.parts and torch.is_grad_enabled():
+                bench.room = math.inf if samples.whole.samples <= size else bench.spare
             try:
                 whole = bench.run(samples.whole)
                 break
@@ -143,15 +162,25 @@ def examine(module: nn.Module, call: Callable[[Any], Any], choices: Sequence[Cal
                 failure = type(error).__name__
         else:
             return Examination(error=failure)
+        bench.room = bench.room if whole.gradients else 0
         parts = try_runs(bench, samples.parts)
-        place, others = find_meeting(bench, samples, whole, parts)
+        met, bench.room = find_meeting(bench, samples, whole, parts), 0
         found = _examine_state(
-            bench, samples if parts else samples._replace(parts=[]), [whole, *parts, *others], state_name
+            bench, samples if parts else samples._replace(parts=[]), [whole, *parts, *met.runs], state_name
         )
-    meeting = None if place is None else f"{paths[place] or 'the model'} ({type(place).__name__})"
+    meeting = None if met.place is None else f"{paths[met.place] or 'the model'} ({type(met.place).__name__})"
     return replace(
         found,
-        meeting=meeting,
+        meeting=f"the backward pass of {meeting}" if met.is_in_backward else meeting,
+        is_repeatable=met.is_repeatable,
+        takes_halves=bool(parts),
+        output=(whole.form, whole.axes)
+        if parts and all(run.axes is not None and run.form == whole.form for run in (whole, *parts))
+        else None,
+        returns_leaf=whole.returns_leaf,
+        with_scalars=frozenset(whole.with_scalars),
+        result_bytes=whole.result_bytes / samples.whole.samples,
+        saved_bytes=whole.saved_bytes / samples.whole.samples,
         changes_inputs=whole.changes_inputs,
         is_uneven=has_uneven_outputs(whole, parts),
         has_batchnorm_head=_has_batchnorm_head(whole),
@@ -181,17 +210,27 @@ class Examinations:
         self._moving: dict[Place, bool] = {}  # False once any of them has seen it depend on the data
 
     def find(
-        self, module: nn.Module, call: Callable[[Any], Any], form: Hashable, choices: Sequence[Callable[[], Samples]]
+        self,
+        module: nn.Module,
+        call: Callable[[Any], Any],
+        form: Hashable,
+        choices: Sequence[Callable[[], Samples]],
+        size: int,
     ) -> Examination:
         "`form` tells one way to take the samples from another."
         if (found := self._known.get(key := (hash(_settings(module)), form))) is None:
-            found = self._known[key] = examine(module, call, choices)
+            found = self._known[key] = examine(module, call, choices, size)
             self._moving = dict.fromkeys(found.moving, True) | self._moving | dict.fromkeys(found.varying, False)
         return found
 
     @property
     def count(self) -> int:
         return len(self._known)
+
+    @property
+    def allow_pieces(self) -> bool:
+        "Whether a micro-batch may be cut smaller."
+        return all(found.are_apart and found.takes_halves and not found.carried for found in self._known.values())
 
     @property
     def carries_state(self) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Output', 'without_objects', 'join_outputs']
 
-# %% ../../nbs/model/05_joined_outputs.ipynb #40b1c39a
+# %% ../../nbs/model/05_joined_outputs.ipynb #21109b53
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..batch.axes import Axis, tensor_axes
 from ..batch.joining import join_in_order
-from ..batch.nests import is_opaque, map_leaves, with_tensors
+from ..batch.nests import map_leaves, with_tensors
 from ..batch.rows import Batch
 from ..loss.terms import Term, WindowLoss, worth
 from .outputs import CannotSplit
+from ..plain.attributes import is_opaque
 from ..plain.meter import is_out_of_memory
 from ..plain.tolerances import agree
 

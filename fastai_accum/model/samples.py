@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Samples', 'samples_from', 'some_samples', 'all_samples']
 
-# %% ../../nbs/model/10_samples.ipynb #a5e97945
+# %% ../../nbs/model/10_samples.ipynb #a6e57dfe
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..batch.joining import join_batches
-from ..batch.nests import leaves_beside, map_tensors
+from ..batch.nests import leaves_beside, map_tensors, tensors_in
 from ..batch.rows import Batch, take_samples
 
 # %% ../../nbs/model/10_samples.ipynb #100d447d
@@ -24,6 +25,7 @@ class Samples(NamedTuple):
     whole: Batch
     parts: list[Batch]
     regrouped: Callable[[], list[Batch]] = list  # four of one size; the last two hold the samples of the first two
+    nudged: Batch | None = None  # like `whole`, but for one sample
 
 # %% ../../nbs/model/10_samples.ipynb #03e22820
 def _with_other_values(batch: Batch, moves_them: bool) -> Batch:
@@ -45,7 +47,7 @@ def samples_from(take: Callable[[list[int]], Batch], available: int, count: int)
     (a, b), (c, d) = {1: ((0, 0), (0, 0)), 2: ((0, 1), (1, 0)), 3: ((0, 1), (1, 2))}.get(available, ((0, 2), (1, 3)))
     return Samples(
         take(rows),
-        [take(part) for part in (rows[:1], rows[1:]) if count > 1],
+        [take(part) for part in (rows[: count // 2], rows[count // 2 :]) if count > 1],
         lambda: [take([first] + [second] * (count - 1)) for first, second in [(a, b), (c, d), (a, d), (c, b)]],
     )
 
@@ -56,8 +58,18 @@ def some_samples(batch: Batch, count: int) -> Samples:
         batch = join_batches([batch, _with_other_values(batch, moves_them=True)])
     return samples_from(partial(take_samples, batch), batch.samples, count)
 
+# %% ../../nbs/model/10_samples.ipynb #db32a6e3
+def _nudged(batch: Batch) -> Batch | None:
+    "With the first row of one tensor changed, which belongs to one sample however they are laid out."
+    floats = [each for each in tensors_in(batch.xb) if each.is_floating_point() and each.ndim and len(each) > 1]
+    if not floats or floats[0].layout != torch.strided:
+        return None
+    changed = floats[0].clone()
+    changed[0] /= 2
+    return batch.with_data(map_tensors(lambda each: changed if each is floats[0] else each, batch.data), batch.samples)
+
 # %% ../../nbs/model/10_samples.ipynb #694afa3a
-def all_samples(batch: Batch) -> Samples:
-    "For a batch that cannot be taken apart. This shows a module's state, but not whether samples meet."
-    other = _with_other_values(batch, moves_them=False)
-    return Samples(batch, [], lambda: [batch, other, other, batch])
+def all_samples(batch: Batch, samples: int | None = None) -> Samples:
+    "For a batch of so many `samples` that cannot be taken apart. It shows less of whether they meet."
+    other, nudged = _with_other_values(batch, moves_them=False), _nudged(batch) if samples else None
+    return Samples(batch, [], lambda: [batch, other, other, batch], nudged and replace(nudged, samples=samples or 0))

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from fastcore.basics import noop
-from torch import nn
+from torch import Tensor, nn
 
 from ..batch.nests import leaves_in
 from ..batch.rows import Batch
@@ -22,6 +22,7 @@ from ..loss.proof import Proofs
 from .examination import FEW_SAMPLES, Examination, Examinations
 from .outputs import Outputs
 from .samples import Samples, all_samples, some_samples
+from ..plain.code import Mentioned
 from ..plain.determinism import own_graph
 from ..plain.meter import is_out_of_memory, unless_out_of_memory
 
@@ -47,6 +48,12 @@ class Splitter:
     rows: int = 0  # in its inputs
     in_model: bool = False  # whether the model is running on that, as against a loss that calls one of its parts
     keeps_batchnorm_whole: bool = False  # where it is stock
+    split_calls: int = 0  # so far
+    users_code: Callable[[], list[Any]] = list  # the loss and the callbacks around it
+
+    def seen_by_loss(self) -> list[Tensor]:
+        "The tensors that the user's code can reach."
+        return Mentioned(*self.users_code()).of_type(Tensor)
 
     @property
     def may_find_parts(self) -> bool:
@@ -70,9 +77,14 @@ class Splitter:
         axes = len(inputs.xb) if inputs.is_plain else tuple(axis.dim for axis in leaves_in(inputs.axes[0]))
         form = None if samples else axes
         with self.running(0, scope=None), own_graph():
+            found = None
             with unless_out_of_memory() if size == 1 else nullcontext():
-                return self.examinations.find(module, call, form, choices)
-            return self.examinations.find(module, call, form, [partial(take, 1)])  # which shows its state at least
+                found = self.examinations.find(module, call, form, choices, size)
+            # One sample shows its state at least.
+            found = found or self.examinations.find(module, call, form, [partial(take, 1)], size)
+        if found.output:
+            self.outputs.add(module, *found.output)
+        return found
 
     @contextmanager
     def running(self, index: int, scope: int | None) -> Iterator[None]:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['run_split', 'splitting', 'splitting_parts']
 
-# %% ../../nbs/model/16_splitting.ipynb #6317c57c
+# %% ../../nbs/model/16_splitting.ipynb #e893bbfe
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -16,17 +16,18 @@ import torch
 from torch import Tensor, nn
 
 from ..batch.axes import Axis, Stray, count_samples, holds_samples, sample_axes
-from ..batch.nests import is_opaque, leaves_in, map_leaves, tensors_in
+from ..batch.nests import leaves_in, map_leaves, tensors_in
 from ..batch.rows import Batch, micro_batch_sizes, slices
 from ..batchnorm.layers import batchnorm_layers, is_accumulating, uses_batch_statistics
+from ..loss.trace import out_of_sight
 from .blocks import is_a
 from .joined_outputs import Output
 from .outputs import CannotSplit
 from .split_call import SplitCall
 from .splitter import Splitter
 from .state import HiddenState, recurrent_cores
-from ..plain.attributes import overridden, swapped
-from ..plain.upstream import CALL_OVERRIDE, is_transforming, own_call
+from ..plain.attributes import is_opaque, overridden, swapped
+from ..plain.upstream import CALL_OVERRIDE, DisableTorchFunction, is_transforming, own_call
 
 # %% ../../nbs/model/16_splitting.ipynb #43f7f734
 def run_split(
@@ -91,12 +92,21 @@ class _Splitting:
         splitter, size = self.splitter, self.splitter.size
         if splitter.is_paused or size is None or is_transforming():
             return self.call(*args, **kwargs)
-        return self._split(size, (*args, kwargs))
+        return self._split_unseen(size, (*args, kwargs))
 
     def _call(self, arguments: Any) -> Any:
         return self.call(*arguments[:-1], **arguments[-1])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _split_unseen(self, size: int, arguments: tuple[Any, ...]) -> Any:
+        "A trace of the loss could make nothing of a split call's insides."
+        with DisableTorchFunction():
+            is_large = any(tensor.ndim and len(tensor) > size for tensor in tensors_in(arguments))
+        with out_of_sight() if is_large else nullcontext() as trace:
+            if trace is not None and trace.tape is not None:
+                trace.tape.obstacle = "it calls the model"
+            return self._split(size, arguments)
+
     def _split(self, size: int, arguments: tuple[Any, ...]) -> Any:
         splitter, module, whole = self.splitter, self.module, _as_batch(arguments, self.splitter.samples)
         rows = whole.samples

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FEWEST_ROWS', 'Projection', 'Logits', 'class_loss_by_row']
 
-# %% ../../nbs/plain/12_logits.ipynb #ace26dd6
+# %% ../../nbs/plain/12_logits.ipynb #2130a3fb
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .determinism import IN_TRIAL, own_graph
+from .determinism import own_graph, runs_plainly
 from .products import TrueGradient, product
 
 # %% ../../nbs/plain/12_logits.ipynb #96b10218
@@ -78,7 +78,7 @@ class Logits:
         *early, last = zip(*(each.tensor_split(starts) for each in (of.hidden[rows], *others)), strict=True)
         results = []
         for hidden, *own in early:
-            if IN_TRIAL.get() or not (torch.is_grad_enabled() and (hidden.requires_grad or of.is_trained)):
+            if runs_plainly() or not (torch.is_grad_enabled() and (hidden.requires_grad or of.is_trained)):
                 results.append(run(own, hidden))
             elif of.is_trained or hidden.dtype == torch.float16:  # whose gradient must wait for the loss's scale
                 results.append(checkpoint(run, own, hidden, use_reentrant=False, preserve_rng_state=False))

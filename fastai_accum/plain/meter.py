@@ -10,7 +10,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,25 +102,20 @@ class _StorageCounter(TorchDispatchMode):
                 self._allow(held)
         return result
 
-# %% ../../nbs/plain/05_meter.ipynb #4a8eff38
+# %% ../../nbs/plain/05_meter.ipynb #959a966d
 @contextmanager
 def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float = math.inf) -> Iterator[Usage]:
     "Measure the tensors that the block makes on `device`. Read the result after the block."
     usage, is_cuda = Usage(), device.type == "cuda"
     if is_cuda:
-        before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+        before, highest = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
     try:
-        with ExitStack() as stack:
-            if in_detail or ceiling < math.inf or not is_cuda:
-                # The compiler skips code under a mode anyway, and torch 2.6 would then skip it for good.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-                stack.enter_context(_StorageCounter(usage, device, in_detail, ceiling))
+        # The compiler skips code under a mode anyway, and torch 2.6 would then skip it for good.
+        with torch.compiler.set_stance("force_eager"), _StorageCounter(usage, device, in_detail, ceiling):
             yield usage
     finally:
         usage.alive.clear()
-        if is_cuda:
-            usage.current = torch.cuda.memory_allocated(device) - before
+        if is_cuda and torch.cuda.max_memory_allocated(device) > highest:
             usage.peak = torch.cuda.max_memory_allocated(device) - before
 
 # %% ../../nbs/plain/05_meter.ipynb #578d6017
@@ -132,6 +127,8 @@ _REFUSALS = (
     "ALLOC_FAILED",  # cuBLAS, and cuDNN 8
     "ALLOCATION_FAILED",  # cuDNN 9
     "CUDNN_STATUS_NOT_SUPPORTED",  # no algorithm's workspace fits, as a rule
+    "unable to find an engine",  # the same in cuDNN's newer interface
+    "Unable to find a valid cuDNN algorithm",
 )
 
 # %% ../../nbs/plain/05_meter.ipynb #acdbd3cd

@@ -17,14 +17,21 @@ from torch import Tensor
 
 from .determinism import IN_TRIAL
 from .devices import autocast_dtype
-from .upstream import backward_fills_grad, gradient_hooks, version
+from fastai_accum.plain.upstream import (
+    DisableTorchFunction,
+    accumulator_hooks,
+    backward_fills_grad,
+    gradient_hooks,
+    version,
+)
 
 # %% ../../nbs/plain/11_products.ipynb #6246555b
 def _destination(weight: Tensor) -> Tensor | None:
     "The weight's `.grad`, if all that autograd would do with a gradient is to add it there."
     is_plain = weight.is_leaf and backward_fills_grad() and not torch.is_grad_enabled()
-    if not is_plain or any(gradient_hooks(weight)):
-        return None
+    with DisableTorchFunction(), torch.enable_grad():
+        if not is_plain or any(gradient_hooks(weight)) or any(accumulator_hooks(weight)):
+            return None
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     return weight.grad if weight.grad.layout == torch.strided and not weight.grad.requires_grad else None
@@ -54,7 +61,7 @@ class _Product(TrueGradient):
         (x, cast), (of_x, of_weight, of_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
         cast = ctx.weight.to(cast.dtype) if torch.is_grad_enabled() else cast
         rows, for_weight = gradient.reshape(-1, gradient.shape[-1]), None
-        if of_weight:
+        if of_weight and ctx.weight.requires_grad:  # it may have been frozen since
             inputs = x.reshape(-1, x.shape[-1])
             left, right = (inputs.T, rows) if ctx.is_flipped else (rows.T, inputs)
             if (total := _destination(ctx.weight)) is None:
@@ -112,6 +119,8 @@ class _Lookup(TrueGradient):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.weight.requires_grad:
+            return None, None, None
         ids, rows = ctx.saved_tensors[0].flatten(), gradient.reshape(-1, gradient.shape[-1])
         if ctx.padding_idx is not None:
             rows = rows.masked_fill((ids == ctx.padding_idx % len(ctx.weight))[:, None], 0)

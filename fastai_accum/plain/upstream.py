@@ -6,21 +6,22 @@
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
-           'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
-           'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'own_call',
-           'is_compiled', 'count_forward_hooks', 'forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
-           'is_saved_buffer', 'gradient_hooks', 'communication_hooks', 'FunctionMode', 'staying_in_backward']
+           'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
+           'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
+           'is_in_place', 'own_call', 'is_compiled', 'hook_registries', 'count_forward_hooks', 'forward_hooks',
+           'has_output_hook', 'has_backward_hook', 'registries', 'is_saved_buffer', 'gradient_hooks',
+           'accumulator_hooks', 'communication_hooks', 'FunctionMode', 'as_edges']
 
-# %% ../../nbs/plain/01_upstream.ipynb #5c3cdea0
+# %% ../../nbs/plain/01_upstream.ipynb #30f6eab0
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import CodeType
 from typing import Any, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
+from fastcore.basics import noop
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -40,6 +41,7 @@ backward_pass_id = torch._C._current_graph_task_id  # -1 outside any
 backward_fills_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # False within `autograd.grad`
 make_wrapper, without_python_dispatch = Tensor._make_wrapper_subclass, torch._C._DisableTorchDispatch
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+innermost_mode: Callable[[], Any] = torch.overrides._get_current_function_mode
 # A module calls this attribute, if it has one, in place of its hooks and `forward`.
 CALL_OVERRIDE = "_compiled_call_impl"
 # What every module holds that is not its state.
@@ -66,10 +68,11 @@ def only_makes_tensors(operation: Any) -> bool:
     "Whether a dispatched operation is one of torch's own that returns new tensors, and does nothing else."
     return getattr(operation, "namespace", None) == "aten" and not (operation.is_view or operation._schema.is_mutable)
 
-# %% ../../nbs/plain/01_upstream.ipynb #9dae8a68
+# %% ../../nbs/plain/01_upstream.ipynb #0a363cf0
 def is_transforming() -> bool:
-    "Whether `torch.func` or forward-mode differentiation is at work, which a plain custom Function cannot serve."
-    return bool(torch._C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+    "Whether `torch.func`, forward-mode differentiation or `jit.trace` is at work. Those need the model as it is."
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(torch._C._are_functorch_transforms_active() or is_forward_mode or torch._C._is_tracing())
 
 # %% ../../nbs/plain/01_upstream.ipynb #2ead2295
 def is_checkpointed_below(code: CodeType) -> bool:
@@ -110,6 +113,11 @@ def is_compiled(module: nn.Module) -> bool:
     "By `torch.compile(module)` or `module.compile()`."
     return "_orig_mod" in module._modules or hasattr(vars(module).get(CALL_OVERRIDE), "_torchdynamo_orig_callable")
 
+# %% ../../nbs/plain/01_upstream.ipynb #974802c8
+def hook_registries(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    "The hooks that run before its `forward`, and after."
+    return module._forward_pre_hooks, module._forward_hooks
+
 # %% ../../nbs/plain/01_upstream.ipynb #1f6513cb
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
@@ -143,6 +151,18 @@ def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     "The hooks that see each gradient as it arrives, and those that see `.grad` afterwards."
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
+# %% ../../nbs/plain/01_upstream.ipynb #c3047821
+def accumulator_hooks(parameter: Tensor) -> list[dict[int, Any]]:
+    "Those on the node that adds to `.grad`. Call it with torch functions disabled, on a parameter that trains."
+    # The node lives only while someone holds it, and a mark on it shows whether anyone does.
+    tensor: Any = parameter
+    tensor.view_as(tensor).grad_fn.next_functions[0][0].metadata["is_held"] = True
+    node = tensor.view_as(tensor).grad_fn.next_functions[0][0]
+    if "is_held" not in node.metadata:
+        return []
+    with node.register_prehook(noop) as before, node.register_hook(noop) as after:
+        return [before.hooks_dict_ref(), after.hooks_dict_ref()]
+
 # %% ../../nbs/plain/01_upstream.ipynb #632c3da0
 def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:
     "Each hook of a `DistributedDataParallel`, with its state."
@@ -175,19 +195,8 @@ class FunctionMode(TorchFunctionMode):
             errors, reduction = (args[0] - args[1]).abs() * weight, kwargs["reduction"]
             return errors if reduction == "none" else errors.sum() / (weight.sum() if reduction == "mean" else 1)
 
-# %% ../../nbs/plain/01_upstream.ipynb #a775ed78
-@contextmanager
-def staying_in_backward(mode: TorchFunctionMode) -> Iterator[None]:
-    "A mode is off while it handles a call to `backward`, and so misses whatever is recomputed there."
-    module: Any = torch.autograd
-    engine = module._engine_run_backward
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with mode:
-            return engine(*args, **kwargs)
-
-    module._engine_run_backward = run
-    try:
-        yield
-    finally:
-        module._engine_run_backward = engine
+# %% ../../nbs/plain/01_upstream.ipynb #ecd5eae6
+def as_edges(tensors: Tensor | Sequence[Any]) -> list[Any]:
+    "`backward` and `grad` hand a call on tensors to the mode, which is then off while a checkpoint recomputes."
+    listed = [tensors] if isinstance(tensors, Tensor) else tensors
+    return [torch.autograd.graph.get_gradient_edge(each) if isinstance(each, Tensor) else each for each in listed]

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Kept', 'check_window']
 
-# %% ../../nbs/window/08_check.ipynb #925d4a18
+# %% ../../nbs/window/08_check.ipynb #6c389b99
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +17,16 @@ from ..batch.axes import RaggedError
 from ..batch.joining import join, join_batches
 from ..batch.nests import map_tensors
 from ..batch.rows import Batch
+from ..loss.counts import Outline
+from ..loss.player import Player, ResizedPlayer
 from ..loss.proof import Proof
 from ..loss.terms import WindowLoss
 from ..model.hooks import without_hooks
+from ..plain.attributes import swapped
 from ..plain.graphs import leaves_behind
-from ..plain.snapshot import Snapshot
 from ..plain.tolerances import tolerance
 from .runner import Reading, Runner
+from .trials import finish_like
 
 # %% ../../nbs/window/08_check.ipynb #98e2a3fe
 class Kept(NamedTuple):
@@ -33,6 +37,8 @@ class Kept(NamedTuple):
     axes: Any
     own_proof: Proof
     proof: Proof
+    numbers: list[Any]  # of its tape's outline
+    given_count: float | None
 
 # %% ../../nbs/window/08_check.ipynb #01885440
 def _wide_leaf(tensor: Tensor) -> Tensor:
@@ -48,11 +54,11 @@ def _whole_batch(batches: Sequence[Batch]) -> Batch:
         return join_batches(batches, with_inputs=False)
 
 # %% ../../nbs/window/08_check.ipynb #e780e5b3
-def _run(runner: Runner, batch: Batch, pred: Any, kept: Kept) -> Reading:
+def _run(runner: Runner, batch: Batch, pred: Any, kept: Kept, player: Player) -> Reading:
     trace = runner.objective.new_trace(follows_rows=True)
-    reading = runner.given(batch, trace, map_tensors(torch.clone, pred), kept.axes)
-    runner.take_loss(reading, is_split=True)
-    runner.finish(reading, kept.own_proof)
+    reading = runner.given(batch, trace, map_tensors(torch.clone, pred), kept.axes, player)
+    with swapped(player.tape, given_count=kept.given_count):
+        finish_like(runner, reading, kept.own_proof)
     return reading
 
 # %% ../../nbs/window/08_check.ipynb #b4b45fa2
@@ -72,20 +78,16 @@ def _gradients(losses: list[Tensor]) -> list[Tensor]:
     ]
 
 # %% ../../nbs/window/08_check.ipynb #70e7b170
-def check_window(runner: Runner, start: Snapshot, kept: Sequence[Kept]) -> list[Tensor] | None:
+def check_window(runner: Runner, outline: Outline, kept: Sequence[Kept]) -> list[Tensor] | None:
     "The whole batch's loss and reported scalars, or None if the micro-batches' gradients are not the whole batch's."
     preds, parts = [map_tensors(_wide_leaf, each.pred) for each in kept], WindowLoss()
+    player = partial(ResizedPlayer, outline, runner.findings.counts.rules(outline))
     with runner.aside(), torch.enable_grad():
-        start.restore()
-        with runner.batchnorm.aside(runner.learn.model):
-            whole = _run(runner, _whole_batch([each.batch for each in kept]), join(preds, kept[0].axes), kept[0])
-        start.restore()
-        with runner.batchnorm.aside(runner.learn.model):
-            moving = runner.findings.splitter.examinations.starting_state(runner.learn.model)
-            for each, pred in zip(kept, preds, strict=True):
-                moving.restore()  # the loss may call a part of the model
-                traced = _run(runner, each.batch, pred, each).traced
-                parts.add(each.proof.weigh(traced, each.batch.samples)[0][0], each.batch.samples)
+        batch, counted = _whole_batch([each.batch for each in kept]), max(kept, key=lambda each: each.given_count or 0)
+        whole = _run(runner, batch, join(preds, kept[0].axes), counted, player(batch.samples, needs_values=True))
+        for each, pred in zip(kept, preds, strict=True):
+            traced = _run(runner, each.batch, pred, each, player(each.batch.samples, numbers=each.numbers)).traced
+            parts.add(each.proof.weigh(traced, each.batch.samples)[0][0], each.batch.samples)
         loss = whole.scalars[0].reshape(())
         expected, sent = _gradients([loss, parts.value])
     allowed = tolerance(*whole.trace.dtypes, runner.lowered).loss

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['TIMEKEEPERS', 'LOSS_EVENTS', 'Handler', 'Events']
 
-# %% ../../nbs/window/01_events.ipynb #325e9069
+# %% ../../nbs/window/01_events.ipynb #d277c61c
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from ..model.blocks import is_a
+from ..plain.code import Mentioned
 
 # %% ../../nbs/window/01_events.ipynb #2d973683
 TIMEKEEPERS = (
@@ -38,10 +40,11 @@ class Events:
         self.learn, self._timekeepers = learn, timekeepers
         self._callbacks: list[Callback] = []
         self._handlers: dict[str, list[Handler]] = {}
+        self._reads: dict[tuple[str, ...], bool] = {}
 
     def handlers(self, event: str) -> list[Handler]:
         if self.learn.cbs.items != self._callbacks:
-            self._callbacks, self._handlers = list(self.learn.cbs), {}
+            self._callbacks, self._handlers, self._reads = list(self.learn.cbs), {}, {}
         if event not in self._handlers:
             self._handlers[event] = [
                 Handler(callback, is_a(callback, *self._timekeepers), package not in ("fastai", "fastai_accum"))
@@ -50,6 +53,17 @@ class Events:
                 for package in [str(getattr(code, "__module__", "")).partition(".")[0]]
             ]
         return self._handlers[event]
+
+    def users(self, *events: str) -> list[Any]:
+        "The code of the user's that answers these."
+        return [_code_for(each.callback, event) for event in events for each in self.handlers(event) if each.is_users]
+
+    def may_read(self, name: str, *events: str) -> bool:
+        "Whether any callback but those that keep time may read this attribute of the learner in these events."
+        handlers = [(each.callback, event) for event in events for each in self.handlers(event) if not each.keeps_time]
+        if (key := (name, *events)) not in self._reads:
+            self._reads[key] = name in Mentioned(*starmap(_code_for, handlers)).names
+        return self._reads[key]
 
     def around_loss(self) -> list[Handler]:
         return [handler for event in LOSS_EVENTS for handler in self.handlers(event)]
@@ -69,4 +83,4 @@ class Events:
 # %% ../../nbs/window/01_events.ipynb #7545be75
 def _code_for(callback: Callback, event: str) -> Any:
     call = type(callback).__call__
-    return getattr(callback, event, None) if call is Callback.__call__ else call
+    return getattr(callback, event, None) if call is Callback.__call__ else callback.__call__

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'KEPT_ON_CLEAR', 'optimized',
-           'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now']
+           'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now']
 
 # %% ../../nbs/window/00_fastai_names.ipynb #374da119
 from functools import partial
@@ -27,6 +27,11 @@ KEPT_ON_CLEAR = frozenset(Optimizer._keep_on_clear)  # flags that an optimizer h
 def optimized(opt: Any) -> list[Tensor]:
     "The parameters of a fastai optimizer."
     return [parameter for group in opt.param_lists for parameter in group]
+
+# %% ../../nbs/window/00_fastai_names.ipynb #4680c34e
+def is_dry_run(learn: Learner) -> bool:
+    "Whether `learn` is a copy that the user's own has made to try something on."
+    return "_is_rehearsal" in vars(learn)
 
 # %% ../../nbs/window/00_fastai_names.ipynb #f0e3a12a
 def stock(learn: Learner, name: str) -> Any:

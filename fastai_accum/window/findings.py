@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['CutDims', 'Forecast', 'Route', 'Findings', 'Part']
 
-# %% ../../nbs/window/03_findings.ipynb #8b73f88b
+# %% ../../nbs/window/03_findings.ipynb #e653c3a8
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from fastcore.basics import noop
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..batch.axes import Style
 from ..batch.rows import Batch
 from ..batchnorm.window import WindowBatchNorm
+from ..loss.counts import Counts
 from ..loss.proof import Proofs
 from ..loss.terms import Count, Key, Kind
 from ..model.outputs import Outputs
@@ -31,7 +32,7 @@ class Forecast:
     several: bool = False  # whether the loss has had more than one denominator
     counts: bool = False  # whether those were out of proportion, so that it pays to count them first
 
-# %% ../../nbs/window/03_findings.ipynb #7756c25d
+# %% ../../nbs/window/03_findings.ipynb #fc44267d
 @dataclass
 class Route:
     "Which way the batches of training go, or those of validation."
@@ -39,6 +40,28 @@ class Route:
     general: str | None = None  # why they need the general route
     obstacle: str | None = None  # why they cannot take it
     way_in: str = "load the large batch and use MicroBatch()"  # for a user whose batches have not been offered it
+    # The general route may also be a choice: it shows the user's code the whole batch, needed or not.
+    is_choice: bool = False
+    is_watching: bool = False  # whether the next batch is to show if that choice can be given up
+    is_costly: bool = False  # in memory, so that it is taken only where it is needed
+    code: Hashable = None  # the user's, for which it was last chosen
+
+    def need(self, reason: str) -> None:
+        if self.general is None or self.is_choice:
+            self.general, self.is_choice, self.is_watching = reason, False, False
+
+    def choose(self, reason: str | None, is_watching: bool = False) -> None:
+        "None gives the choice up."
+        if (self.general is None or self.is_choice) and not (reason and (self.is_costly or self.obstacle)):
+            self.general, self.is_choice, self.is_watching = reason, reason is not None, is_watching
+
+    def find_costly(self) -> None:
+        self.choose(None)
+        self.is_costly = True
+
+    @property
+    def is_needed(self) -> bool:
+        return self.is_general and not self.is_choice
 
     @property
     def is_general(self) -> bool:
@@ -63,13 +86,15 @@ class Findings:
     style: Style | None = None  # how the batches are laid out, once that is sure
     loss_func: Any = None  # of the latest window
     changes_inputs: bool | None = None  # in place; None before the first forward pass
-    is_proved_ahead: bool = False
     needs_trace: bool = False  # whether some of the loss is computed inside the model
+    untraced: list[nn.Module] | None = None  # the parts of it that have no share in that; None until that is known
+    activations: float = 0  # the bytes that a micro-batch keeps for backward, as far as that is known
+    counts: Counts = field(default_factory=Counts)
+    last_loss: Any = None  # the calls and the constants of the latest window's
     training: Route = field(default_factory=Route)
     validation: Route = field(default_factory=Route)
     verdict: str = ""  # on the latest window, with its route and grounds
     kinds: set[Kind] = field(default_factory=set)  # of the loss's terms so far
-    tried: set[Any] = field(default_factory=set)  # the hooks and the counters that have been tested
     sizings: dict[Hashable, Any] = field(default_factory=dict)  # by what they are for
     # By the batch's form, the sequence and the side of its padding; missing until tested.
     safe_to_cut: dict[tuple[Hashable, int, str], bool] = field(default_factory=dict)
@@ -77,8 +102,8 @@ class Findings:
     previews: tuple[int, float] = (0, math.inf)  # the largest window that fitted one, and the least that did not
 
     @classmethod
-    def new(cls, batchnorm: WindowBatchNorm) -> "Findings":
-        return cls(Splitter(batchnorm, Outputs(batchnorm), Proofs()))
+    def new(cls, batchnorm: WindowBatchNorm, users_code: Callable[[], list[Any]]) -> "Findings":
+        return cls(Splitter(batchnorm, Outputs(batchnorm), Proofs(), users_code=users_code))
 
 # %% ../../nbs/window/03_findings.ipynb #ba275fbb
 @dataclass(frozen=True)

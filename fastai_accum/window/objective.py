@@ -135,10 +135,13 @@ class Objective:
         first, *others = (guarded(term.denominator, term.guard) for term in terms)
         return sum(others, first)
 
-    def rescaled(self, loss: Tensor, trace: LossTrace, proof: Proof, batch: Batch) -> Tensor:
-        "The loss to train on, from the loss function's own and the `proof` of that."
-        if callable(self.rescale):
-            count = _denominator(self.rescale(self.learn.pred, *self.learn.yb), loss)
+    def given_count(self, loss: Tensor) -> float | None:
+        "What the user's `rescale` says of the learner's batch."
+        return _denominator(self.rescale(self.learn.pred, *self.learn.yb), loss) if callable(self.rescale) else None
+
+    def rescaled(self, loss: Tensor, trace: LossTrace, proof: Proof, batch: Batch, count: float | None) -> Tensor:
+        "The loss to train on, from the loss function's own, the `proof` of that, and any `given_count`."
+        if count is not None:
             # Without targets the user's loss is 0/0, and so is its gradient.
             value = loss.reshape(()) if count else loss.new_zeros(())
             return trace.declare(value, [Term("ratio", value, count)], leaf("rescale", value, FROM_BATCH | RESCALED))

@@ -9,18 +9,24 @@ __all__ = ['Feed', 'OnePass']
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from fastcore.basics import noop
 from torch import Tensor
 
+from ..batch.axes import first_stray
 from ..batch.joining import join_batches
 from ..batch.rows import Batch
 from ..batchnorm.settling import Pass
 from ..batchnorm.window import OPENING_SAMPLES
+from ..loss.counts import Outline
+from ..loss.effects import OF_THE_BATCH
+from ..loss.player import Player
 from ..loss.proof import Proof
 from ..loss.reductions import Reductions
+from ..loss.tape import Tape
 from ..loss.terms import Count, GradientWeights, Key, Term, add_totals
+from ..model.hooks import HeldHooks
 from ..plain.attributes import AttributeChanges
 from ..plain.products import keeping_casts
 from ..plain.snapshot import RandomState, Snapshot
@@ -28,7 +34,8 @@ from .events import Handler
 from .fastai_names import go_backward
 from .findings import Forecast
 from .preview import preview
-from .runner import SHOWN, Reading, Runner
+from .runner import Reading, Runner
+from .trials import finish_like
 from .verdict import Evidence
 from .window import Shown, Window
 
@@ -43,7 +50,6 @@ class Feed:
     counts_tokens: bool = False
     may_redo: bool = False  # by the general route
     is_trial: bool = False  # of one micro-batch's memory, so there will be no replay
-    after_loss: Callable[[int], None] = noop  # told the micro-batch's index, while the learner shows it
     # Whether the micro-batch of an index is this process's last. None on every process if that is not known in time.
     is_last: Callable[[int], bool] | None = None
 
@@ -55,11 +61,23 @@ class _Pass:
         self.weights, self.goes_backward = GradientWeights(forecast, processes), True
         self.shown = Shown()
 
+# %% ../../nbs/window/12_one_pass.ipynb #8ef8be29
+@dataclass(slots=True)
+class _Kept:
+    "A micro-batch, as a replay needs it."
+
+    batch: Batch
+    random_state: RandomState | None
+    tape: Tape | None
+    own_proof: Proof
+    proof: Proof
+    after_loss: Callable[[], None]
+
 # %% ../../nbs/window/12_one_pass.ipynb #2f78d8a1
 def _has_gradient(term: Term) -> bool:
     return term.value.requires_grad or (isinstance(term.scale, Tensor) and term.scale.requires_grad)
 
-# %% ../../nbs/window/12_one_pass.ipynb #ca19ab4b
+# %% ../../nbs/window/12_one_pass.ipynb #c7e1dfd6
 class OnePass(Window):
     "A window whose micro-batches come one after another."
 
@@ -68,10 +86,11 @@ class OnePass(Window):
         self.feed = feed
         self._evidence: Evidence | None = None  # from the first micro-batch on
         self._start: Snapshot | None = None
-        self._kept: list[tuple[Batch, RandomState | None, Proof, Proof]] | None = []  # None once a replay is ruled out
+        self._kept: list[_Kept] | None = []  # None once a replay is ruled out
         self._changes: AttributeChanges | None = None  # since the latest micro-batch that was kept
         self._pass = _Pass(runner.findings.forecast.forecast, runner.replicas.count)
         self._count = 0
+        self._why_no_replay: str | None = None
         self._settles = self._rehearses = False  # for BatchNorm
         self._may_overlap = runner.averaging is not None and feed.is_last is not None  # until the processes have voted
         self._casts: dict[Hashable, Tensor] | None = None  # of the weights, under autocast
@@ -100,7 +119,7 @@ class OnePass(Window):
         self._moving = findings.splitter.examinations.starting_state(runner.learn.model)
         if runner.autocast and not any(each.is_users for each in self._between_micro_batches()):
             self._casts = {}  # nothing will change a weight behind its version's back
-        self.warn_of_hooks()
+        self.hooks = HeldHooks(self.parameters)
         self.begin_pass()
         return Evidence(runner, self._start if has_users_code else None, self.feed.may_redo, self.feed.room)
 
@@ -110,20 +129,49 @@ class OnePass(Window):
 
     @property
     def _may_replay(self) -> bool:
-        return self.runner.findings.forecast.several or self._settles or self._rehearses
+        evidence = self._evidence
+        is_unsure = evidence is not None and (evidence.is_in_doubt or evidence.is_revised)
+        return self.runner.findings.forecast.several or self._settles or self._rehearses or is_unsure
 
-    def add(self, batch: Batch) -> Count:
+    @property
+    def evidence(self) -> Evidence:
+        self._evidence = self._evidence or self._begin(None)
+        return self._evidence
+
+    def wants_pieces(self, batch: Batch) -> bool:
+        "Whether `batch` is to be cut in two, so that the loss is seen at another size."
+        evidence, examinations = self._evidence, self.runner.findings.splitter.examinations
+        is_wanted = (
+            evidence is not None and evidence.is_in_doubt and 1 < batch.samples == cast(Outline, evidence.first).samples
+        )
+        is_regular = batch.is_plain or not (first_stray(batch.axes) or batch.items_per_row != 1)
+        return is_wanted and is_regular and examinations.allow_pieces and not self.runner.batchnorm.has_stock_layers
+
+    def add(self, batch: Batch, after_loss: Callable[[], None] = noop, shown: Shown | None = None) -> Count:
+        "`after_loss` is called while the learner shows the micro-batch. Its loss is added to `shown` too."
         runner, random_state = self.runner, None
         evidence = self._evidence = self._evidence or self._begin(batch)
         self._moving.restore()
         if self._changes is not None:
             batch.state, random_state = self._changes.found() + batch.state, RandomState()
+        if (
+            self.hooks
+            and self._count
+            and runner.sees_small_batches
+            and runner.events.users("before_batch", "after_batch")
+        ):
+            self.hooks.look()
         casting = nullcontext() if self._casts is None else keeping_casts(self._casts)
         with runner.findings.splitter.running(self._count, scope=0), casting:
             reading, proof, terms = evidence.read(batch, self._samples)
             tokens = 0
             if self.feed.counts_tokens and not reading.is_cancelled:
                 tokens = int(runner.objective.counted(reading.trace.reductions, runner.learn.yb).sum())
+            if reading.tape and self._kept is not None and (why := reading.tape.why_no_replay):
+                self._rule_out_replays(why)
+            if shown and not reading.is_cancelled:
+                shown.add(reading, terms)
+            after_loss()
             self._go_backward(self._count, reading, terms, tokens)
         self._count, self.tokens = self._count + 1, self.tokens + tokens
         if reading.is_cancelled:
@@ -131,16 +179,31 @@ class OnePass(Window):
         if len(self._pass.weights.totals) > 1:
             runner.findings.forecast = replace(runner.findings.forecast, several=True)
         if self._kept is not None and self._start is not None and (self._may_replay or evidence.keeps_predictions):
-            self._kept.append((batch, random_state, reading.own_proof or Proof(), proof))
-            self._changes = self._changes or AttributeChanges(self._owners(), SHOWN)
+            tape, last = reading.tape, self._kept[-1].tape if self._kept else None
+            tape = last if tape and last and not reading.traces_model and tape.is_like(last) else tape
+            self._kept.append(_Kept(batch, random_state, tape, reading.own_proof or Proof(), proof, after_loss))
+            self._changes = self._changes or AttributeChanges(self._owners())
             self._changes.mark()
         else:
             self._kept = self._changes = None
         target_weight = reading.target_weight
-        if self._rehearses and sum(each.samples for each, *_ in self._kept or ()) >= OPENING_SAMPLES:
+        if self._rehearses and sum(each.batch.samples for each in self._kept or ()) >= OPENING_SAMPLES:
             del reading, terms
             self._rehearse()
         return target_weight
+
+    def _rule_out_replays(self, why: str) -> None:
+        "The loss cannot be played, so every micro-batch must go backward now."
+        settling = self.runner.batchnorm.settling
+        self._why_no_replay = why
+        if self._settles:
+            self.evidence.give_up(f"BatchNorm needs further passes, and the loss cannot be played again, since {why}")
+        is_behind = self._kept and not (self._pass.goes_backward and settling.kind is Pass.FULL)
+        self._settles = self._rehearses = False
+        settling.kind, self._pass.goes_backward = Pass.FULL, True
+        if is_behind:
+            self._replay(self._pass.weights.forecast)
+        self._kept = None
 
     def _rehearse(self) -> None:
         self._rehearses = False
@@ -150,14 +213,13 @@ class OnePass(Window):
             self._changes.mark()
 
     def _owners(self) -> list[Any]:
-        "Where a callback may leave something for the next micro-batch."
+        "Where a callback may leave something for the model, and where fastai's own leave what their next event needs."
         learn, events = self.runner.learn, self.runner.events
-        handlers = [*events.around_loss(), *events.handlers("before_batch")]
-        return [learn, *learn.model.modules(), *(each.callback for each in handlers if not each.keeps_time)]
+        handlers = [] if self.runner.has_users_code else [*events.around_loss(), *events.handlers("before_batch")]
+        return [*learn.model.modules(), *(each.callback for each in handlers if not (each.keeps_time or each.is_users))]
 
     def _go_backward(self, index: int, reading: Reading, terms: list[list[Term]], tokens: int) -> None:
         runner, batch, this = self.runner, reading.batch, self._pass
-        self.feed.after_loss(index)
         reading.pred = None
         if reading.is_cancelled:
             return
@@ -171,8 +233,7 @@ class OnePass(Window):
         elif weighted is not None:
             if self._may_overlap and self.feed.is_last and self.feed.is_last(index):
                 weighted = self._overlapping(weighted)
-            runner.show(loss_grad=weighted)
-            go_backward(runner.learn)
+            self.go_backward(weighted)
             self.went_backward(samples)
         elif weighted is None and reading.target_weight:
             go_backward(runner.learn)  # raises torch's own error for a loss without a graph
@@ -199,7 +260,13 @@ class OnePass(Window):
         runner, replicas, weights = self.runner, self.runner.replicas, self._pass.weights
         if self._may_overlap:
             self._vote(None)
-        checked = (self._evidence or self._begin(None)).conclude(replicas)
+        if self.evidence.is_revised and self._kept:
+            self.evidence.start_again()
+            self._replay({}, proves_again=True)
+            weights = self._pass.weights
+        elif self.evidence.is_revised:
+            self.evidence.give_up("a number that looked like a count was none, or the other way round")
+        checked = self.evidence.conclude(replicas)
         self._casts = None
         can_replay = self._start is not None and self._kept is not None
         own = (
@@ -213,38 +280,60 @@ class OnePass(Window):
         if not totals:
             return
         self._is_uneven = len(totals) > 1 and any(replicas.exchange(not weights.correction(totals)[1]))
-        if all(can_replay_all):
+        if self._is_uneven and self._why_no_replay:
+            self.evidence.give_up(
+                f"its terms need another pass, and it cannot be played again, since {self._why_no_replay}"
+            )
+        if (
+            not all(can_replay_all)
+            and self._kept
+            and (not self._pass.goes_backward or runner.batchnorm.settling.kind is not Pass.FULL)
+        ):
+            runner.batchnorm.settling.kind = Pass.FULL  # another process cannot settle
+            self._replay(totals)
+        elif all(can_replay_all):
             if (not all(went_backward) or self._is_uneven) and runner.batchnorm.settling.kind is Pass.FULL:
                 self._replay(totals)
             while runner.batchnorm.wants_another_pass(runner.lowered or self.parameters[0].dtype):
                 self._replay(totals)
         self.loss, self.reported = self._pass.shown.values(replicas, runner.device, checked)
 
-    def _replay(self, totals: Mapping[Key, Count]) -> None:
-        runner, kept = self.runner, self._kept or []
+    def _replay(self, totals: Mapping[Key, Count], proves_again: bool = False) -> None:
+        runner, kept, goes_backward = self.runner, self._kept or [], self._pass.goes_backward or not proves_again
         self.drop_gradients()
         self._pass = _Pass(totals, runner.replicas.count)
+        self._pass.goes_backward = goes_backward
         runner.batchnorm.begin_replay(len(kept))
         if not kept or self._start is None:
             return self.begin_pass()
-        end = runner.snapshot(with_model=False)
+        end, shown = runner.snapshot(), {name: vars(runner.learn)[name] for name in OF_THE_BATCH}
         self._start.restore()
         try:
-            batches = [batch for batch, *_ in kept]
+            batches = [each.batch for each in kept]
             preview(runner, lambda: batches[0], lambda: join_batches(batches), sum(each.nbytes for each in batches))
             self.begin_pass()
-            for index, (batch, random_state, own_proof, proof) in enumerate(kept):
+            for index, each in enumerate(kept):
                 self._moving.restore()
-                if random_state is not None:
-                    random_state.restore()
+                if each.random_state is not None:
+                    each.random_state.restore()
                 with runner.findings.splitter.running(index, scope=0):
-                    reading = runner.predict(batch, runner.objective.new_trace(runner.has_users_code))
-                    runner.take_loss(reading, is_split=True)
-                    runner.finish(reading, own_proof)
-                    self._go_backward(index, reading, proof.weigh(reading.traced, batch.samples)[0], 0)
-                del reading
+                    reading, terms = self._read_again(each, proves_again)
+                    each.after_loss()
+                    self._go_backward(index, reading, terms, 0)
+                del reading, terms
         finally:
             end.restore()
+            runner.show(**shown)
+
+    def _read_again(self, kept: _Kept, proves_again: bool) -> tuple[Reading, list[list[Term]]]:
+        runner = self.runner
+        if proves_again:
+            reading, kept.proof, terms = self.evidence.read(kept.batch, self._samples, kept.tape)
+            kept.own_proof = reading.own_proof or Proof()
+            return reading, terms
+        player = Player(kept.tape) if kept.tape else None
+        reading = runner.predict(kept.batch, runner.objective.new_trace(player is not None), player)
+        return reading, kept.proof.weigh(finish_like(runner, reading, kept.own_proof), kept.batch.samples)[0]
 
     @property
     def target_weight(self) -> Count:
@@ -256,7 +345,7 @@ class OnePass(Window):
         if not self._totals:
             return None
         correction, fits_every_term = self._pass.weights.correction(self._totals, self.has_overlapped)
-        if not fits_every_term and "loss" not in self.runner.warnings.given:
+        if not fits_every_term and not self._why_no_replay and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",
                 "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly. "

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Shown', 'Window']
 
-# %% ../../nbs/window/11_window.ipynb #d9588a87
+# %% ../../nbs/window/11_window.ipynb #d6b6f47a
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +17,9 @@ from ..batch.nests import map_tensors, tensors_in, with_tensors
 from ..batch.rows import Batch
 from ..distributed.replicas import Replicas
 from ..loss.terms import Count, Term, WindowLoss
-from ..model.hooks import first_nonlinear_hook
+from ..model.hooks import HeldHooks
 from ..plain.upstream import multiply_all, zero_all
-from .fastai_names import optimized
+from .fastai_names import go_backward, optimized
 from .findings import Forecast
 from .runner import Reading, Runner
 
@@ -64,6 +65,7 @@ class Window(ABC):
         self.loss: Tensor | None = None  # once it has settled, if it has anything to learn from
         self.reported: dict[str, Any] = {}
         self.tokens, self.has_begun = 0, False
+        self.hooks: HeldHooks | None = None  # if the gradient comes in parts
         self.has_overlapped = False  # the processes' averaging, with its last backward pass
 
     @abstractmethod
@@ -94,14 +96,12 @@ class Window(ABC):
         for part in self.runner.parts:
             part.went_backward(samples)
 
-    def warn_of_hooks(self) -> None:
-        runner = self.runner
-        if name := first_nonlinear_hook(runner.learn.model, self.parameters, runner.findings.tried):
-            runner.warnings.once(
-                "hook",
-                f"A hook on the gradient of {name} is not linear, and sees each micro-batch's gradient in place of "
-                "the large batch's. Do that work on .grad in a callback's before_step.",
-            )
+    def go_backward(self, loss: Tensor | None = None) -> None:
+        "From `loss`, or else the learner's. The user's hooks wait for the whole gradient."
+        if loss is not None:
+            self.runner.show(loss_grad=loss)
+        with self.hooks.held_back() if self.hooks and self.hooks.registries else nullcontext():
+            go_backward(self.runner.learn)
 
     def complete(self, is_full: bool) -> bool:
         "Make the summed gradient the large batch's. False if the window holds nothing to learn from."
@@ -118,6 +118,8 @@ class Window(ABC):
             runner.averaging.finish(self.parameters, self.has_overlapped)
         for part in runner.parts:
             part.gradient_is_complete(self._gradients(), correction, runner.batchnorm.position.loss_scale)
+        if self.hooks:
+            self.hooks.deliver()
         assert self.loss is not None
         runner.show_loss(self.loss, self.reported)
         return True
