@@ -19,6 +19,7 @@ PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
 BENCHMARKS = [
     "exactness",
     "speed",
+    "short_fits",
     "padded_text",
     "language_models",
     "scaling",

@@ -42,7 +42,7 @@ class AccumulationCheck:
     "What `check_accumulation` found."
 
     error: float  # ‖g − g_reference‖ / ‖g_reference‖ over all parameters, of the first update that is off
-    exact: bool  # Whether that is below 1e-9 in float64, 1e-5 if any step is in float32, 5e-3 in TF32, or 3e-2 in half
+    exact: bool  # Below 1e-9 in float64, 1e-5 in float32, 5e-3 in TF32 or 3e-2 in half, or within the reference's noise
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
     route: str = ""  # The route that the window took, its verdict, and why
@@ -77,7 +77,8 @@ class _Comparison:
     def _twins(self, batches: int) -> list[Callback]:
         return [*self.others, *filter(None, (callback._for_reference(batches) for callback in self.ours))]
 
-    def reference(self) -> Rehearsal:
+    def reference(self, seed: int | None = None) -> Rehearsal:
+        "With a `seed`, it is summed in another order and rounded otherwise."
         windows = [update.batches for update in self.updates if not update.epoch]
         # As many as the epoch has, so that its progress is the same.
         windows += (
@@ -85,7 +86,9 @@ class _Comparison:
             * (math.ceil(len(self.epoch.dl) / len(windows[0])) - len(windows))
             * (not self.updates[-1].epoch)
         )
-        return Rehearsal(self.learn, self._twins(1), Reloaded(self.epoch, windows), len(self.updates), self.updates)
+        return Rehearsal(
+            self.learn, self._twins(1), Reloaded(self.epoch, windows, seed), len(self.updates), self.updates, seed
+        )
 
     def other_split(self) -> Rehearsal:
         "The first update in micro-batches of another size: smaller, unless they are single already."
@@ -125,7 +128,7 @@ class _Comparison:
         causes = [message for topic, message in ours.warnings.given.items() if topic != "rounding"]
         causes += self._stock_causes(ours) if self.stock else []
         runner, by_splitting = ours.runner, "load the large batch and use MicroBatch()"
-        if runner and runner.batchnorm.normalising and not runner.batchnorm.options.exact:
+        if runner and runner.batchnorm.has_estimated:
             causes.append(
                 "AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them."
             )
@@ -181,6 +184,19 @@ def _likely_cause(error: float, dtypes: set[torch.dtype], lowered: Precision) ->
         return "Probably rounding, grown through a deep model. Check in float64, on a CPU if need be, to be sure."
     return "A callback, or a layer in a way that was not seen, depends on the batch's size or on its other samples."
 
+# %% ../nbs/03_check.ipynb #35a3e643
+_NOISE_RUNS, _NOISE_MARGIN, _MOST_NOISE = 4, 10, 3000  # the last, over the tolerance; more is no rounding
+
+
+def _explaining_noise(comparison: _Comparison, reference: Rehearsal, error: float, allowed: float) -> float:
+    "How far the reference differs from itself, if that can account for `error`; otherwise 0."
+    # In a deep model, rounding flips a few ReLUs, by which it grows a thousandfold in some runs and not in others.
+    for seed in range(_NOISE_RUNS if error < _MOST_NOISE * allowed else 0):
+        noise = max(map(_error, comparison.reference(seed).updates, reference.updates))
+        if error < _NOISE_MARGIN * noise and noise < _MOST_NOISE * allowed:
+            return noise
+    return 0.0
+
 # %% ../nbs/03_check.ipynb #d883ca66
 def _judge(comparison: _Comparison) -> AccumulationCheck:
     epoch, real, reference = comparison.epoch, comparison.real, None
@@ -196,14 +212,22 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
     against = "one batch each" if reference else "another split, since one batch did not fit"
     lowered = rounds_to(comparison.learn.model)
     not_covered = _not_covered(comparison.learn, comparison, reference is not None, lowered)
-    reference = reference or comparison.other_split()
+    has_reference, reference = reference is not None, reference or comparison.other_split()
     pairs = list(zip(comparison.updates, reference.updates, strict=False))
     samples = max(epoch.samples(update.batches) for update, _ in pairs)
     dtypes = reference.dtypes | {part.dtype for part in pairs[0][1].gradient}
     errors, allowed = list(starmap(_error, pairs)), tolerance(*dtypes, lowered).update
     error = next((each for each in errors if not each < allowed), max(errors))
     if not error < allowed:
-        causes = comparison.causes() or [_likely_cause(error, dtypes, lowered)]
+        causes = comparison.causes()
+        # Half precision's own tolerance is as wide as rounding gets.
+        is_open = not causes and has_reference and allowed <= tolerance("TF32").update
+        if is_open and (noise := _explaining_noise(comparison, reference, error, min(allowed, 1e-5))):
+            not_covered.append(
+                f"errors near {noise:.1g}, by which the large batch differs from itself through rounding"
+            )
+        else:
+            causes = causes or [_likely_cause(error, dtypes, lowered)]
     elif samples < 2:
         causes = ["An update holds a single sample, so nothing was compared. Give a larger window or batch."]
     elif not any(length_of(update.gradient) for _, update in pairs):

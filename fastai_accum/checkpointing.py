@@ -70,12 +70,12 @@ class CheckpointActivations(WindowCallback):
     @contextmanager
     def _checkpointing(self, loop: Loop) -> Iterator[None]:
         def place() -> None:
-            self._place = None
-            stack.enter_context(self._checkpointed(self._choose(loop) if self._placed is None else self._placed))
+            self._place, segments = None, self._choose(loop)
+            with loop.detached():
+                stack.enter_context(self._checkpointed(segments))
 
-        with ExitStack() as stack, swapped(self, _place=place):
-            if self._placed is not None:
-                place()
+        with ExitStack() as stack, swapped(self, _place=place if self._placed is None else None):
+            stack.enter_context(self._checkpointed(self._placed or []))
             yield
 
     def before_batch(self) -> None:

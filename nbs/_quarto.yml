@@ -28,7 +28,7 @@ website:
       - section: More tools
         contents: [18_hugging_face.ipynb, 06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
       - section: Guides
-        contents: [21_answers.ipynb, real_models.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
+        contents: [21_answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
         contents:
           - releases.md

@@ -271,3 +271,20 @@ def test_growth_that_is_due_after_one_update_waits_for_a_real_fit():
     assert learn.check_accumulation().exact and len(learn.model) == 3
     learn.fit(1)
     assert len(learn.model) == 4
+
+
+def test_rounding_that_a_deep_model_grows_is_judged_against_the_references_own():
+    def check(flaw):
+        torch.manual_seed(0)
+        layers = [
+            layer
+            for _ in range(12)
+            for layer in (nn.Linear(16, 16), nn.LayerNorm(16), Wired(lambda m, h: (2.5 * h).sin()))
+        ]
+        model, data = nn.Sequential(*layers, nn.Linear(16, 3)), (torch.randn(32, 16), torch.randint(3, (32,)))
+        scale = Callback(before_step=lambda cb: cb.model[0].weight.grad.mul_(1 + flaw * (len(cb.learn.y) < 16)) is None)
+        return learner(model, data, 1, F.cross_entropy, [AccumulateGradients(16), scale]).check_accumulation()
+
+    sound = check(0)
+    assert sound.exact and sound.error > 1e-5 and any("differs from itself" in each for each in sound.not_covered)
+    assert not check(0.2).exact

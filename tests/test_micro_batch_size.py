@@ -179,3 +179,14 @@ def test_a_budget_holds_for_text_that_is_longer_than_the_first_batchs():
     size = learn.micro_batch.micro_size
     learn = learner(model, (ids, ids), 32, learn.loss_func, [MicroBatch(size, pad_idx=0), SkipValidation()])
     assert 0.8 * budget < weights(model).nbytes + profiled_peak(lambda: learn.fit(1)) < 1.02 * budget
+
+
+def test_cudnn_finding_no_engine_is_out_of_memory():
+    def refuse(model, xb):
+        if len(xb[0]) > 4:
+            raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    learn = learner(mlp(), classes(32), 16, F.cross_entropy, [MicroBatch()])
+    learn.model.register_forward_pre_hook(refuse)
+    learn.fit(1)
+    assert learn.micro_batch.micro_size == 4

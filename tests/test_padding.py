@@ -1,17 +1,19 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import CrossEntropyLossFlat
+from fastai.basics import SGD, CrossEntropyLossFlat
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
 from real_models import TINY, Wired, own_loss
-from support import EXACT, EXACT_FLOAT32, Watch, error, learner, randn, recorded_losses, said
+from support import EXACT, EXACT_FLOAT32, SkipValidation, Watch, error, learner, randn, recorded_losses, said
 from text_models import VOCABULARY, CausalLM, padded_ids
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from fastai_accum import AccumulationWarning, MicroBatch, TokenNormalize
+from fastai_accum import AccumulationWarning, MicroBatch, TokenNormalize, hf_learner
 from fastai_accum.batch.nests import tensors_in
 
 
@@ -295,3 +297,24 @@ def test_audio_models(kind):
     for learn in ours, reference:
         said(learn.fit, 2)
     assert error(ours, reference, model) < EXACT_FLOAT32
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_leading_padding_that_shifts_positions_is_kept_in_half_precision(dtype):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"vocab_size": 200, "n_positions": 32, "n_embd": 32, "n_layer": 2, "n_head": 2}
+    model = GPT2LMHeadModel(
+        GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=1, eos_token_id=1, **sizes)
+    )
+    mask = torch.arange(24) >= torch.randint(20, (16, 1))
+    ids = torch.randint(1, 200, (16, 24)) * mask
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask.cumsum(1) > 1, -100)}
+    trained = [
+        hf_learner(copy.deepcopy(model), [batch], opt_func=SGD, cbs=[SkipValidation(), *cbs])
+        for cbs in ([MicroBatch(2, pad_idx=0)], [])
+    ]
+    for learn in trained:
+        with torch.autocast("cpu", dtype, cache_enabled=False), learn.no_bar(), learn.no_logging():
+            learn.fit(1, 1.0)
+    assert error(*trained, model) < 0.03

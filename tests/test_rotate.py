@@ -7,6 +7,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from fastai.basics import Callback
 from fastai.vision.all import Adam, OptimWrapper, SaveModelCallback, create_body, ranger
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -181,3 +182,19 @@ def test_resuming_and_interrupting():
 def test_bad_arguments(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         learner(stack(), classes(), 16, F.cross_entropy, [RotateLayers(**{"fraction": 0.5, **arguments})]).fit(1)
+
+
+@pytest.mark.parametrize("event", ["before_epoch", "after_step"])
+def test_rotation_follows_the_users_freezing_and_thawing(event):
+    def change(callback):
+        for index, block in enumerate(callback.learn.model):
+            block.requires_grad_(index >= [6, 0, 4][callback.learn.epoch])
+
+    watch = Watch(
+        "before_step", lambda learn: (learn.epoch, learn.iter, [block[0].weight.requires_grad for block in learn.model])
+    )
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(5, 5)) for _ in range(8))).double()
+    cbs = [RotateLayers(0.5, layers="?", every=2, seed=0), Callback(**{event: change}), watch]
+    learner(model, classes(40), 8, F.cross_entropy, cbs).fit(3)
+    for epoch, _, trained in (each for each in watch.seen if each[1]):
+        assert sum(trained) == [1, 4, 2][epoch] and not any(trained[: [6, 0, 4][epoch]])

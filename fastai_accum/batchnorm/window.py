@@ -111,6 +111,11 @@ class WindowBatchNorm:
         return [layer for layer in self.layers if isinstance(layer, BatchNorm)]
 
     @property
+    def has_estimated(self) -> bool:
+        "Whether sliding mode has been at work."
+        return not self.options.exact and any(self.layers[layer].has_priors for layer in self.normalising)
+
+    @property
     def needs_replay(self) -> bool:
         return self.options.exact and any(map(uses_batch_statistics, self.normalising))
 

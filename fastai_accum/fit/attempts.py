@@ -17,6 +17,7 @@ from fastai.callback.core import CancelBatchException
 from ..batch.rows import Batch
 from ..distributed.replicas import Reason, Replicas, Setback
 from .sizing import Sizing, Trial
+from ..model.hooks import HeldHooks
 from ..model.outputs import CannotSplit
 from ..plain.attributes import swapped
 from ..plain.meter import OverBudget, is_out_of_memory
@@ -176,7 +177,8 @@ class Attempts:
         kept: list[float] = []
         runner = self.runner
         stands_in = bool(runner.users_code) and not is_dry_run(runner.learn)
-        with self.replicas.alone(), swapped(runner, is_standing_in=stands_in, has_touched=None):
+        hooks = HeldHooks(list(runner.learn.model.parameters()))
+        with self.replicas.alone(), swapped(runner, is_standing_in=stands_in, has_touched=None), hooks.held_back():
             setback = self._try(lambda size: kept.append(trial(size)), size, may_shrink=True)
         self._start_again()
         if setback == "redo":

@@ -58,6 +58,7 @@ class BudgetSizing(AutoSizing):
         self._allowed, self._needs_trials = planned or math.inf, planned is None
         self._watched: dict[Hashable, float] = {}  # the largest batch of each kind, in bytes
         self._held = 0  # with the latest batch
+        self._failures = 0  # in a row
         self._usage = Usage()
         self.kept = 0.0  # the whole batch's predictions, by the latest trial
         self._is_lifted = False  # the ceiling, for a window that holds too much of the whole batch at any size
@@ -148,13 +149,15 @@ class BudgetSizing(AutoSizing):
 
     def worked(self, size: int) -> None:
         super().worked(size)
+        self._failures = 0
         self.ledger.collect_garbage()
 
     def went_over(self, size: int) -> None:
         # If one sample at a time then passes its trial, the cause is not the micro-batch.
         self._is_lifted = size == 1 and self._allowed == 1
-        # A trial has not had the user's loss, which may be what took the memory.
-        self._allowed, self._needs_trials = max(1, size // 2 if self.runner.users_code else size * 9 // 10), True
+        # Trials have a stand-in for the user's loss, so they may keep allowing too much.
+        is_misled, self._failures = self._failures and self.runner.users_code, self._failures + 1
+        self._allowed, self._needs_trials = max(1, size // 2 if is_misled else size * 9 // 10), True
 
 # %% ../../nbs/fit/07_budgeting.ipynb #7603cd71
 class FreeMemorySizing(BudgetSizing):

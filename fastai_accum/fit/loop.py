@@ -122,18 +122,29 @@ class Loop:
                     runner.batchnorm.resume(state)
             # The parts come first, since what they put on the model must outlast any growth.
             runner.parts += filter(None, [stack.enter_context(part(self)) for part in self._parts])
-            if not self.uses_window:
-                stack.enter_context(scriptable(model))
-            else:
-                stack.enter_context(self._attached())
-                if state := self.bookmark.keep("window", lambda: dataclasses.asdict(runner.findings.forecast)):
-                    runner.findings.forecast = Forecast(**state)
+            stack.enter_context(self._attached())
+            if self.uses_window and (
+                state := self.bookmark.keep("window", lambda: dataclasses.asdict(runner.findings.forecast))
+            ):
+                runner.findings.forecast = Forecast(**state)
             all_epochs()
 
     def _attached(self) -> ExitStack:
         "Start from knowing nothing about the model."
         self.runner.forget_model()
+        return self._attach()
+
+    @contextmanager
+    def detached(self) -> Iterator[None]:
+        "What the block puts on the model lies beneath all that the loop does, and may outlast it."
+        self._on_model.close()
+        yield
+        self._attach()
+
+    def _attach(self) -> ExitStack:
         self._on_model.enter_context(scriptable(self.learn.model))
+        if not self.uses_window:
+            return self._on_model
         for context in self._for_model:
             self._on_model.enter_context(context(self.runner))
         if self.is_fit and self.source.splits:  # after those, so that they have the first say in a layer

@@ -49,6 +49,13 @@ def _weights_put_back(learn: Learner, callbacks: Sequence[Callback]) -> Iterator
         for parameter, values in saved.items():
             parameter.data.copy_(values)
 
+# %% ../../nbs/measure/01_rehearsal.ipynb #d0632f1d
+def _round_otherwise(weights: Iterable[Tensor], seed: int) -> None:
+    generator = torch.Generator().manual_seed(seed)
+    for weight in (each for each in weights if each.is_floating_point()):
+        steps = torch.randint(-1, 2, weight.shape, generator=generator, dtype=torch.int8).to(weight)
+        weight.data.addcmul_(weight.data, steps, value=torch.finfo(weight.dtype).eps)
+
 # %% ../../nbs/measure/01_rehearsal.ipynb #cdf643cf
 def length_of(tensors: Iterable[Tensor]) -> float:
     return math.hypot(*(float(tensor.detach().norm()) for tensor in tensors))
@@ -96,6 +103,8 @@ class Rehearsal:
         dl: Any,
         count: int = 1,
         steps: Sequence[Update] = (),  # whose gradients move the weights, in place of its own
+        rounding_seed: int
+        | None = None,  # to round the weights' last digits otherwise, as other kernels would their sums
     ) -> None:
         self.updates: list[Update] = []  # fewer than `count` if an epoch made none
         self.warnings, self.dtypes = Warnings(quiet=True), set[torch.dtype]()
@@ -107,6 +116,8 @@ class Rehearsal:
             if stages := vars(twin).get(WITH_EVENTS):
                 stages.warnings = self.warnings
             vars(twin)["one_batch"] = partial(self._one_batch, twin, twin.one_batch)
+            if rounding_seed is not None:
+                _round_otherwise(self._weights, rounding_seed)
             twin.fit(2)
         self._weights.clear()
 

@@ -7,6 +7,7 @@ __all__ = ['Epoch', 'epoch_of', 'Reloaded']
 
 # %% ../../nbs/measure/03_reloading.ipynb #78438d34
 import functools
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -50,6 +51,14 @@ class Epoch(ABC):
         if (key := tuple(indices)) not in self._made:
             self._made[key] = map_tensors(Tensor.cpu, self._make(indices))
         return map_tensors(torch.clone, self._made[key])  # a callback or the model may change it in place
+
+    def in_other_order(self, batch: Any, seed: int) -> Any:
+        "As it is, unless every part has a row for each sample."
+        whole = loaded(batch)
+        if not whole.is_plain:
+            return batch
+        xb, yb, _ = whole.data_of(random.Random(seed).sample(range(whole.samples), whole.samples))
+        return *xb, *yb
 
     def samples(self, indices: Sequence[int]) -> int:
         return sum(self.sizes[index] if self.sizes else self._read(index).samples for index in indices)
@@ -144,8 +153,8 @@ def epoch_of(dl: Any, ignore_index: int) -> Epoch:
 class Reloaded:
     "A loader with one batch for each of the `groups` of an epoch's batches."
 
-    def __init__(self, epoch: Epoch, groups: Sequence[Sequence[int]]) -> None:
-        self._epoch, self._groups = epoch, groups
+    def __init__(self, epoch: Epoch, groups: Sequence[Sequence[int]], order_seed: int | None = None) -> None:
+        self._epoch, self._groups, self._seed = epoch, groups, order_seed
         self.batch_size = batch_size(epoch.dl) if all(len(group) == 1 for group in groups) else None
         self.batch_sampler = [range(epoch.samples(group)) for group in groups] if epoch.sizes else None
         self.sampler = range(sum(epoch.sizes or ()))
@@ -160,4 +169,5 @@ class Reloaded:
         for group in self._groups:
             if not self._epoch.has(group[-1]):
                 return
-            yield self._epoch.batch(group)
+            batch = self._epoch.batch(group)
+            yield batch if self._seed is None else self._epoch.in_other_order(batch, self._seed)

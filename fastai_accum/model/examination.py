@@ -228,11 +228,6 @@ class Examinations:
         return len(self._known)
 
     @property
-    def allow_pieces(self) -> bool:
-        "Whether a micro-batch may be cut smaller."
-        return all(found.are_apart and found.takes_halves and not found.carried for found in self._known.values())
-
-    @property
     def carries_state(self) -> bool:
         return any(found.carried for found in self._known.values())
 

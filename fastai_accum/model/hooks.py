@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_users_hook', 'without_hooks', 'HeldHooks']
 
-# %% ../../nbs/model/13_hooks.ipynb #4213397f
+# %% ../../nbs/model/13_hooks.ipynb #41000a92
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -16,16 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ..plain.code import is_ours
 from ..plain.upstream import DisableTorchFunction, accumulator_hooks, gradient_hooks
-
-# %% ../../nbs/model/13_hooks.ipynb #c1d9ec4d
-def _is_ours(hook: Any) -> bool:
-    function = hook.func if isinstance(hook, partial) else hook
-    return str(getattr(function, "__module__", "")).startswith("fastai_accum.")
 
 # %% ../../nbs/model/13_hooks.ipynb #b5f96dc2
 def has_users_hook(parameter: Tensor) -> bool:
-    return not all(_is_ours(hook) for hooks in gradient_hooks(parameter) for hook in hooks.values())
+    return not all(is_ours(hook) for hooks in gradient_hooks(parameter) for hook in hooks.values())
 
 # %% ../../nbs/model/13_hooks.ipynb #7c787110
 @contextmanager
@@ -33,7 +29,7 @@ def _emptied(registries: Iterable[dict[int, Any]], keeps_ours: bool = False) -> 
     saved = [(hooks, dict(hooks)) for hooks in registries if hooks]
     try:
         for hooks, entries in saved:
-            for key in [key for key, hook in entries.items() if not (keeps_ours and _is_ours(hook))]:
+            for key in [key for key, hook in entries.items() if not (keeps_ours and is_ours(hook))]:
                 del hooks[key]
         yield
     finally:

@@ -17,7 +17,8 @@ from torch.nn.parameter import is_lazy
 
 from ..batch.nests import tensors_in
 from ..plain.deferred import Deferred
-from ..plain.determinism import EqualNoise
+from ..plain.determinism import EqualNoise, is_random
+from ..plain.problems import names
 from ..plain.snapshot import MOST_BYTES, Place, digest
 from ..plain.upstream import DisableTorchFunction, is_in_place, registries
 
@@ -38,6 +39,10 @@ class StartingState:
             setattr(module, name, value)
             if contents is not None and contents.shape == value.shape and 0 not in value.stride():
                 value.data.copy_(contents)
+
+# %% ../../nbs/model/07_moving_state.ipynb #f4354e5b
+_ASKING = names("__get__ __len__ size dim numel is_floating_point data_ptr")
+_LOOKUPS = F.embedding, F.embedding_bag
 
 # %% ../../nbs/model/07_moving_state.ipynb #b7bae1f4
 def _is_large_tensor(attribute: tuple[str, Any]) -> bool:
@@ -65,18 +70,22 @@ class ParameterGuard(EqualNoise):
         self._saved: dict[Tensor, Tensor] = {}
         # An embedding with `max_norm` changes each row once, which shows only where the table has another use too.
         self._looked_up, self._also_read = set[int](), set[int]()
+        self._plain: set[Any] = set()  # functions that neither draw nor write
         self.counts_tokens = False  # whether an embedding scales its gradient by how often the batch has each
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if func in self._plain and kwargs.get("out") is None:  # most calls, so this is kept quick
+            return func(*args, **kwargs)
         name, written = getattr(func, "__name__", ""), [] if kwargs.get("out") is None else [kwargs["out"]]
         if name == "backward":
             raise RuntimeError("a trial must not go backward")
-        if func in (F.embedding, F.embedding_bag):
+        if func in _LOOKUPS:
             self.counts_tokens |= bool(kwargs.get("scale_grad_by_freq") and args[1].requires_grad)
             if kwargs.get("max_norm") is not None:
                 written.append(args[1])
                 self._looked_up.add(_address(args[1]))
-        elif self._looked_up and name not in ("__get__", "size", "dim", "numel"):
+                self._plain.clear()
+        elif self._looked_up and name not in _ASKING:
             self._also_read.update(self._looked_up.intersection(map(_address, tensors_in(args))))
         if name[-1:] == "_" and is_in_place(name):
             written += args[:1]
@@ -84,6 +93,8 @@ class ParameterGuard(EqualNoise):
             for data in self._by_address.get(_address(tensor), ()):
                 if data not in self._saved:
                     self._saved[data] = data.clone()
+        if not (written or self._looked_up or is_random(func) or func in _LOOKUPS):
+            self._plain.add(func)
         return super().call(func, args, kwargs)
 
     def _changed(self) -> list[Place]:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Sketch', 'is_dense', 'folded', 'sketches_of', 'relative_gap', 'gap_between']
 
-# %% ../../nbs/model/08_sketches.ipynb #80960e5a
+# %% ../../nbs/model/08_sketches.ipynb #fba215ff
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,27 +44,28 @@ def folded(squares: Tensor) -> Tensor:
         return squares
     return F.pad(squares, (0, -len(squares) % _LONGEST)).view(-1, _LONGEST).sum(0)
 
-# %% ../../nbs/model/08_sketches.ipynb #b7f404c3
+# %% ../../nbs/model/08_sketches.ipynb #12a932e2
+def _squares(tensor: Tensor, dims: range) -> Tensor:
+    wide = torch.float32 if tensor.itemsize < 4 else None
+    return cast(Tensor, torch.linalg.vector_norm(tensor, 2, tuple(dims) or None, dtype=wide)).square_()
+
+# %% ../../nbs/model/08_sketches.ipynb #fd3b8179
 def sketches_of(nest: Any, by_row: bool = False) -> list[Sketch]:
-    def squares(tensor: Tensor, dims: range) -> Tensor:
-        wide = torch.promote_types(tensor.dtype, torch.float32)
-        return cast(Tensor, torch.linalg.vector_norm(tensor, dim=tuple(dims) or None, dtype=wide)).square()
+    found = []
+    with DisableTorchFunction():
+        for each in map(glimpse, tensors_in(nest)):
+            if each.is_floating_point() and is_dense(each):
+                tensor = each.detach()
+                rows = _squares(tensor, range(1, tensor.ndim)) if by_row and tensor.ndim > 1 else None
+                found.append(Sketch(tensor.shape, folded(_squares(tensor, range(tensor.ndim - 1))), rows))
+    return found
 
-    with DisableTorchFunction(), torch.no_grad():
-        floats = [each for each in map(glimpse, tensors_in(nest)) if each.is_floating_point() and is_dense(each)]
-        return [
-            Sketch(
-                tensor.shape,
-                folded(squares(tensor, range(tensor.ndim - 1))),
-                squares(tensor, range(1, tensor.ndim)) if by_row and tensor.ndim > 1 else None,
-            )
-            for tensor in (each.detach().as_subclass(Tensor) for each in floats)
-        ]
-
-# %% ../../nbs/model/08_sketches.ipynb #b64a90e6
+# %% ../../nbs/model/08_sketches.ipynb #3af33d43
 def relative_gap(first: Tensor, second: Tensor) -> float:
-    a, b = (each.cpu().double().nan_to_num(0.0, 0.0, 0.0) for each in (first, second))
-    return float((a - b).norm() / max(a.norm(), b.norm())) if (a != b).any() else 0.0
+    a, b = both = np.nan_to_num(torch.stack([first, second]).cpu().double().numpy(), nan=0, posinf=0, neginf=0).reshape(
+        2, -1
+    )
+    return float(np.linalg.norm(a - b) / np.linalg.norm(both, axis=1).max()) if (a != b).any() else 0.0
 
 # %% ../../nbs/model/08_sketches.ipynb #8e19d194
 def _gap_of_sums(sides: Sequence[Sequence[Sketch]]) -> float | None:

@@ -82,7 +82,7 @@ class Splitter:
                 found = self.examinations.find(module, call, form, choices, size)
             # One sample shows its state at least.
             found = found or self.examinations.find(module, call, form, [partial(take, 1)], size)
-        if found.output:
+        if found.output and found.are_apart:
             self.outputs.add(module, *found.output)
         return found
 

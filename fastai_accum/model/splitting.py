@@ -114,7 +114,9 @@ class _Splitting:
         if rows > 2 * splitter.samples > 0 and (not self.is_asked_for or rows == splitter.rows):
             size = math.ceil(size * rows / splitter.samples)
         is_shared = splitter.calls is not None and splitter.batchnorm.replicas.count > 1  # BatchNorm must pool it
-        if self.is_asked_for and rows and rows <= size and not is_shared:
+        # Such as the cache that `generate` hands from step to step.
+        has_state = splitter.calls is None and any(map(is_opaque, leaves_in(arguments)))
+        if self.is_asked_for and rows and (rows <= size or has_state) and not is_shared:
             with swapped(splitter, is_paused=True):
                 return self._call(arguments)
         if rows > size * (not is_shared) and self._may_split(whole, size):

@@ -201,8 +201,8 @@ class Snapshot:
         held = {
             id(value): (module, name, value)
             for module in modules
-            for name, value in vars(module).items()
-            if name not in MODULE_MACHINERY and type(value) not in ATOMS and type(value) is not tuple
+            for name in vars(module).keys() - MODULE_MACHINERY - {"_buffers"}
+            if type(value := vars(module)[name]) not in ATOMS and type(value) is not tuple
         }
         functions = Mentioned(*(value for *_, value in held.values() if isinstance(value, FunctionType)))
         mentioned = by_hooks.union(functions.names, *map(_names_in_class, set(map(type, modules))))

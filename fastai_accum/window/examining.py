@@ -41,7 +41,9 @@ def examine_model(
     "Without `samples`, on the rows of the batch's inputs."
     model = unwrapped(runner.learn.model)
     findings = runner.findings
-    found = findings.splitter.examine(model, lambda xb: model(*xb), batch.inputs(), size, samples, fits)
+    found = findings.examination = findings.splitter.examine(
+        model, lambda xb: model(*xb), batch.inputs(), size, samples, fits
+    )
     if found.with_scalars is not None and findings.untraced is None:
         findings.needs_trace |= model in found.with_scalars and runner.has_users_code
         findings.untraced = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CutDims', 'Forecast', 'Route', 'Findings', 'Part']
 
-# %% ../../nbs/window/03_findings.ipynb #e653c3a8
+# %% ../../nbs/window/03_findings.ipynb #8dca60fa
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from ..batchnorm.window import WindowBatchNorm
 from ..loss.counts import Counts
 from ..loss.proof import Proofs
 from ..loss.terms import Count, Key, Kind
+from ..model.examination import Examination
 from ..model.outputs import Outputs
 from ..model.splitter import Splitter
 
@@ -89,6 +90,7 @@ class Findings:
     needs_trace: bool = False  # whether some of the loss is computed inside the model
     untraced: list[nn.Module] | None = None  # the parts of it that have no share in that; None until that is known
     activations: float = 0  # the bytes that a micro-batch keeps for backward, as far as that is known
+    examination: Examination = field(default_factory=Examination)  # the latest of the whole model
     counts: Counts = field(default_factory=Counts)
     last_loss: Any = None  # the calls and the constants of the latest window's
     training: Route = field(default_factory=Route)

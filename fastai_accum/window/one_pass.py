@@ -140,12 +140,13 @@ class OnePass(Window):
 
     def wants_pieces(self, batch: Batch) -> bool:
         "Whether `batch` is to be cut in two, so that the loss is seen at another size."
-        evidence, examinations = self._evidence, self.runner.findings.splitter.examinations
+        evidence, found = self._evidence, self.runner.findings.examination
         is_wanted = (
             evidence is not None and evidence.is_in_doubt and 1 < batch.samples == cast(Outline, evidence.first).samples
         )
         is_regular = batch.is_plain or not (first_stray(batch.axes) or batch.items_per_row != 1)
-        return is_wanted and is_regular and examinations.allow_pieces and not self.runner.batchnorm.has_stock_layers
+        may_be_cut = found.are_apart and found.takes_halves and not found.carried
+        return is_wanted and is_regular and may_be_cut and not self.runner.batchnorm.has_stock_layers
 
     def add(self, batch: Batch, after_loss: Callable[[], None] = noop, shown: Shown | None = None) -> Count:
         "`after_loss` is called while the learner shows the micro-batch. Its loss is added to `shown` too."

@@ -32,6 +32,7 @@ from ..loss.terms import Count, total
 from ..loss.trace import LossTrace, leaving_out
 from ..model.moving_state import ParameterGuard
 from ..plain.attributes import AttributeChanges, Attributes, set_attributes, swapped
+from ..plain.code import is_ours
 from ..plain.determinism import IN_TRIAL, trial_mode
 from ..plain.devices import autocast_dtype, device_of, leave_autocast, resume_autocast
 from ..plain.snapshot import Snapshot
@@ -140,8 +141,7 @@ class Runner:
     def users_code(self) -> list[Any]:
         "All of the user's that runs between the prediction and the backward pass."
         loss, rescale = self.learn.loss_func, self.objective.rescale
-        is_ours = str(getattr(loss, "__module__", "")).startswith("fastai_accum.")
-        own = [loss] * (not is_ours and not is_stock(loss)) + [rescale] * callable(rescale)
+        own = [loss] * (not is_ours(loss) and not is_stock(loss)) + [rescale] * callable(rescale)
         return [] if self.is_standing_in else [*own, *self.events.users(*LOSS_EVENTS)]
 
     @property
@@ -181,12 +181,16 @@ class Runner:
         return Snapshot(self.learn.model, readers=self.users_code)
 
     @contextmanager
-    def aside(self, keeps_samples_apart: bool = True) -> Iterator[Snapshot]:
+    def aside(self, keeps_samples_apart: bool = True, has_model: bool = True) -> Iterator[Snapshot]:
         "Run the block as a trial, which leaves no trace."
-        snapshot, autocast, prepared = Snapshot(self.learn.model), autocast_dtype(self.device), self._prepared
+        snapshot, autocast, prepared = (
+            Snapshot(*[self.learn.model] * has_model),
+            autocast_dtype(self.device),
+            self._prepared,
+        )
         try:
             with (
-                self.batchnorm.aside(self.learn.model, keeps_samples_apart),
+                self.batchnorm.aside(self.learn.model, keeps_samples_apart) if has_model else nullcontext(),
                 swapped(self.findings.splitter, is_paused=True),
                 swapped(self.learn, **{name: vars(self.learn).get(name) for name in OF_THE_BATCH}),
             ):

@@ -9,7 +9,7 @@ __all__ = ['as_leaf', 'bytes_per_sample', 'finish_like', 'declared', 'needs_proo
 # %% ../../nbs/window/05_trials.ipynb #8b2cd277
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from torch import Tensor
 
@@ -132,7 +132,9 @@ def prove(runner: Runner, reading: Reading, traced: Traced, outline: Outline | N
     own = cache(lambda: Outline(_seen_into(runner, reading)) if reading.trace.is_compiled else outline or Outline(tape))
     rules = runner.findings.counts.rules(own()) if has_variable_numbers(tape) and not reading.trace.is_compiled else ()
     trials = Trials(
-        runner.aside,
+        partial(
+            runner.aside, has_model=reading.trace.is_compiled or reading.trace.has_layers or bool(reading.batch.state)
+        ),
         lambda rows: _on_rows(runner, reading, own(), False, rows),
         bytes_per_sample(reading),
         lambda rows: _on_rows(runner, reading, own(), True, rows),
