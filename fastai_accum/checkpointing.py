@@ -15,7 +15,7 @@ import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 
 from .batch.axes import count_samples
-from .distributed.ddp import unwrapped
+from .distributed.ddp import refuse_sharding, unwrapped
 from .fit.loop import Loop
 from .fit.plan import Plan
 from .fit.stages import WindowCallback
@@ -63,6 +63,7 @@ class CheckpointActivations(WindowCallback):
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _share(self, is_fit: bool) -> Plan:
+        refuse_sharding(self.learn.model)
         if is_fit and self._modules is not None:
             called_modules(unwrapped(self.learn.model), self._modules)  # refuses before anything has acted
         return Plan(parts=(self._checkpointing,))

@@ -396,7 +396,8 @@ def test_a_chunked_output_layer():
     sizes = count_forwards(ours)
     for learn in ours, reference:
         learn.fit(1)
-    assert error(ours, reference, model) < EXACT and sum(sizes) == 37
+    assert error(ours, reference, model) < EXACT
+    assert sum(sizes) == 37 + 16  # the first window, in which the loss is watched, runs twice
 
 
 @pytest.mark.parametrize("whole_loss", [False, True])

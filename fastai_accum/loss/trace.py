@@ -6,6 +6,7 @@
 __all__ = ['untraced', 'block', 'out_of_sight', 'LossTrace', 'leaving_out', 'terms_of']
 
 # %% ../../nbs/loss/05_trace.ipynb #c92039f5
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -400,8 +401,11 @@ class LossTrace(FunctionMode):
 def leaving_out(trace: LossTrace, modules: Iterable[nn.Module]) -> Iterator[None]:
     "Have `modules` run at full speed under `trace`, which takes each for one layer."
 
+    # A checkpoint's graph may keep `run`, and the trace keeps the graph: a cycle that Python cannot collect.
+    ours = weakref.ref(trace)
+
     def run(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if innermost_mode() is not trace:
+        if (trace := ours()) is None or innermost_mode() is not trace:
             return call(*args, **kwargs)
         with out_of_sight():
             output = call(*args, **kwargs)
