@@ -1,11 +1,11 @@
 """Short fits
 
-A whole fit, with its set-up and the examination of the model, against a bare loop that makes the same updates. Both have
-fused AdamW and a model of their own. The tools take turns, and the first round is left out.
+A whole fit, with its set-up and the examination of the model, against a bare loop that makes the same updates. Both
+have fused AdamW and a model of their own. The tools take turns, and the first round is left out.
 
 - ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 9 rounds.
 - distilgpt2: a window of 8 × 64 tokens at micro-batch 1; 3 rounds.
-- The small Llama has 4 blocks of width 32, and takes 4 × 12 tokens at a time; 21 rounds. Nearly all its time is Python's.
+- The small Llama has 4 blocks of width 32, and takes 4 × 12 tokens at a time; 21 rounds. Its time is mostly Python's.
 - Own loss: a small CNN on 28×28 images, micro-batch 8, window 64; 9 rounds. It is `sum / len`, and in the last row
   also appends to a list, which keeps it on the general route.
 """

@@ -401,3 +401,12 @@ def test_a_fit_leaves_nothing_behind():
     learn.fit(1)
     assert of_model() == in_model
     assert all(in_torch.items() <= each.items() for each in [*during, of_torch()])
+
+
+@pytest.mark.parametrize(("bs", "make"), [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))])
+def test_a_queue_that_a_hook_fills_is_not_put_back(bs, make):
+    model, waiting, numbers = mlp(), queue.Queue(), itertools.count()
+    learn = learner(model, classes(), bs, F.cross_entropy, [make()])
+    learn.model.register_forward_hook(lambda *_: waiting.put(next(numbers)))
+    learn.fit(1)
+    assert list(waiting.queue) == list(range(next(numbers)))

@@ -65,6 +65,17 @@ def test_the_small_ones():
     assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
 
 
+def test_hooks_and_modes_can_be_found():
+    parameter, layer = nn.Parameter(torch.ones(1)), nn.Identity()
+    node = torch.autograd.graph.get_gradient_edge(parameter).node
+    node.register_prehook(print), layer.register_forward_hook(print)
+    assert print in [hook for hooks in upstream.accumulator_hooks(parameter) for hook in hooks.values()]
+    assert [hook for hooks in upstream.hook_registries(layer) for hook in hooks.values()] == [print]
+    with upstream.FunctionMode() as mode:
+        innermost = upstream.innermost_mode()
+    assert innermost is mode and upstream.innermost_mode() is None
+
+
 def test_telling_what_a_call_is_under():
     def note(x):
         seen.append((upstream.is_transforming(), upstream.is_checkpointed_below(outside.__code__)))

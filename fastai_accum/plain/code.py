@@ -7,6 +7,7 @@ __all__ = ['ATOMS', 'names_in', 'methods_of', 'is_ours', 'Mentioned']
 
 # %% ../../nbs/plain/07_code.ipynb #21caa6bb
 import functools
+import sys
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -46,9 +47,12 @@ def is_ours(code: Any) -> bool:
     function = code.func if isinstance(code, partial) else code
     return str(getattr(function, "__module__", "")).startswith("fastai_accum.")
 
-# %% ../../nbs/plain/07_code.ipynb #6690797c
+# %% ../../nbs/plain/07_code.ipynb #b235cc10
 def _is_followed(value: Any) -> bool:
-    return isinstance(value, FunctionType) and not f"{value.__module__}.".startswith(_NOT_FOLLOWED)
+    "Not into Python's own classes either: what a queue holds is the queue's business."
+    if not isinstance(value, FunctionType) or f"{value.__module__}.".startswith(_NOT_FOLLOWED):
+        return False
+    return str(value.__module__).partition(".")[0] not in sys.stdlib_module_names
 
 # %% ../../nbs/plain/07_code.ipynb #690638b8
 class Mentioned:
