@@ -4,6 +4,7 @@ The exports name `deepen` and `KeywordModel` in this module, so they must stay.
 """
 
 import sys
+import warnings
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from fastai_accum import (
     AccumulateBatchNorm,
     AccumulateGradients,
+    AccumulationWarning,
     CheckpointActivations,
     ChunkOutputLayer,
     ExplainRetainGraph,
@@ -93,14 +95,26 @@ def keyword_learner(path="."):
     return learn.remove_cb(ProgressCallback).to_budget("10MB")
 
 
+def budget_learner(path="."):
+    "Its budget needs a smaller micro-batch, checkpoints and accumulated BatchNorm."
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh(), nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(12)]
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Upsample(6000), *blocks, nn.AdaptiveAvgPool1d(3))
+    learn = Learner(new_learner("gathering").dls, model, nn.MSELoss(), path=path, model_dir=".")
+    learn.logger = noop
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", AccumulationWarning)  # of BatchNorm's estimate
+        return learn.remove_cb(ProgressCallback).to_budget("2.5MB")
+
+
 def write(folder):
     learn = keyword_learner(folder)
     learn.fit(1, 0.01)
     learn.save("keywords")
     learn.export("keywords.pkl")
     torch.save(torch.tensor(learn.validate()[0]), Path(folder) / "keywords_loss.pt")
-    for name in CALLBACKS:
-        learn = new_learner(name, folder)
+    for name in [*CALLBACKS, "budget"]:
+        learn = budget_learner(folder) if name == "budget" else new_learner(name, folder)
         learn.fit(1, 0.01)
         learn.save(name)
         learn.export(f"{name}.pkl")

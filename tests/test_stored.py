@@ -8,7 +8,7 @@ import pytest
 import stored_files
 import torch
 from fastai.basics import DataLoaders, load_learner
-from stored_files import CALLBACKS, INPUTS, TARGETS, deepen, keyword_learner, new_learner
+from stored_files import CALLBACKS, INPUTS, TARGETS, budget_learner, deepen, keyword_learner, new_learner
 
 FOLDERS = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -50,6 +50,13 @@ def check_exports(folder):
         assert set(map(type, learn.cbs)) == set(map(type, fresh.cbs)) and learn.within_budget.plan.peak < 1e7
         learn.dls = fresh.dls
         assert_the_keyword_learner_goes_on(learn, folder)
+    if folder not in FOLDERS[:3]:
+        learn, fresh = load_learner(folder / "budget.pkl"), budget_learner()
+        assert set(map(type, learn.cbs)) == set(map(type, fresh.cbs)) and "Checkpoint" in learn.within_budget.plan.code
+        assert_predicts_as_it_did(learn, folder, "budget")
+        learn.dls = fresh.dls
+        learn.fit(1)
+        assert len(learn.recorder.losses) == 6 and learn.micro_batch.micro_size < 4
     for name, make in CALLBACKS.items():
         learn = load_learner(folder / f"{name}.pkl")
         assert {type(callback) for callback in make()} <= set(map(type, learn.cbs))
