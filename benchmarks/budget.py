@@ -55,7 +55,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fastai_accum import AccumulateBatchNorm, CheckpointActivations, MicroBatch
-from fastai_accum.plain.budget import read_bytes
+from fastai_accum.utils.sizes import read_bytes
 
 BATCHES = 2  # in an epoch, with one more for validation
 

@@ -39,7 +39,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch
-from fastai_accum.plain.budget import bytes_in
+from fastai_accum.utils.sizes import bytes_in
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from common import DEVICE
 
-from fastai_accum.plain.problems import plural
+from fastai_accum.utils.messages import plural
 
 PAGE = Path(__file__).parents[1] / "nbs" / "benchmarks.md"
 BENCHMARKS = [

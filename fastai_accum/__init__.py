@@ -5,26 +5,30 @@ The names listed here are the public API. The modules they come from are interna
 
 from importlib.metadata import version
 
-from . import budget as budget  # adds Learner.to_budget
-from . import callback as callback  # names the class that exports store
-from . import check as check  # adds Learner.check_accumulation
-from . import memory as memory  # adds Learner.memory_report and Learner.bs_find
-from .accumulate import AccumulateGradients
-from .accumulate_batchnorm import AccumulateBatchNorm
+from . import old_paths
+from .batchnorm.accumulate_batchnorm import AccumulateBatchNorm
 from .batchnorm.layers import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
-from .bptt import TruncateBPTT
-from .checkpointing import CheckpointActivations
-from .explain import ExplainRetainGraph
-from .gradients import GradientNoiseScale
-from .grow import GrowNetwork
-from .hugging_face import hf_learner
-from .micro_batch import MicroBatch
-from .output_layer import ChunkOutputLayer
-from .plain.problems import AccumulationWarning
-from .rotate import RotateLayers
-from .sequences import unroll
-from .surgery import IdentityBlock, widen
-from .tokens import TokenNormalize
+from .budget import to_budget as _to_budget  # noqa: F401  adds Learner.to_budget
+from .checkpointing.activations import CheckpointActivations
+from .core.accumulate import AccumulateGradients
+from .core.micro_batch import MicroBatch
+from .diagnose import check as _check  # noqa: F401  adds Learner.check_accumulation
+from .diagnose import memory as _memory  # noqa: F401  adds Learner.memory_report and Learner.bs_find
+from .diagnose.explain import ExplainRetainGraph
+from .diagnose.gradients import GradientNoiseScale
+from .distributed import sharing as _sharing  # noqa: F401  has fits share their windows among processes
+from .growth.grow import GrowNetwork
+from .growth.surgery import IdentityBlock, widen
+from .hugging_face.learner import hf_learner
+from .logits.output_layer import ChunkOutputLayer
+from .rotation.rotate import RotateLayers
+from .sequences.bptt import TruncateBPTT
+from .sequences.unrolling import unroll
+from .text import trimming as _trimming  # noqa: F401  serves MicroBatch(pad_idx=…)
+from .text.tokens import TokenNormalize
+from .utils.messages import AccumulationWarning
+
+old_paths.keep_old_paths()
 
 __version__ = version("fastai_accum")
 __all__ = [

@@ -145,7 +145,7 @@ SECTIONS = {
     "Cannot be seen": (
         "The model is [examined](real_models.md#the-examination) on a few samples, and these slip past: the update is "
         "wrong, with no warning. If you know of such a place, name the parts around it with `MicroBatch(modules=…)`. "
-        "[`learn.check_accumulation()`](03_check.ipynb) compares whole windows, and the last column tells whether it "
+        "[`learn.check_accumulation()`](diagnose/check.ipynb) compares whole windows, and the last column tells whether it "
         "finds the fault. It looks at two updates, so it would miss one that starts later."
     ),
 }
@@ -164,8 +164,8 @@ ENDING = """## Different by design
 These give no warning, since you asked for them.
 
 - Dropout and other random layers draw other masks for a split batch. The update is the same in distribution.
-- [Sliding BatchNorm](04_accumulate_batchnorm.ipynb) estimates the window's statistics. Frozen ones ignore it.
-- [Rotation](07_rotate.ipynb) trains some layers at a time, and [truncation](12_bptt.ipynb) cuts the gradient in time.
+- [Sliding BatchNorm](batchnorm/accumulate_batchnorm.ipynb) estimates the window's statistics. Frozen ones ignore it.
+- [Rotation](rotation/rotate.ipynb) trains some layers at a time, and [truncation](sequences/bptt.ipynb) cuts the gradient in time.
 
 [Several processes](distributed.md), [half precision and devices](precision.md) and
 [pairs of callbacks](compatibility.md) have pages of their own.

@@ -49,7 +49,7 @@ from fastai_accum import (
     unroll,
     widen,
 )
-from fastai_accum.model import layers
+from fastai_accum.model import in_place
 
 CLOSE = 1e-4  # float32 against float64, over several updates
 FILLINGS = {
@@ -170,7 +170,7 @@ def test_sliding_batchnorm_trains_as_on_the_cpu(momentum, bs, filling, on_device
 
 @pytest.mark.parametrize("name", ["causal", "LoRA"])
 def test_hf_learner_with_chunks_and_gradients_in_place(name, device, monkeypatch):
-    monkeypatch.setitem(layers.LEAST_BYTES, device.type, 0)
+    monkeypatch.setitem(in_place.LEAST_BYTES, device.type, 0)
     model, items = keyword_models.task(name, 16)
     batches = [keyword_models.collate(items[start : start + 8]) for start in (0, 8)]
     ours = keyword_models.ours(copy.deepcopy(model).float(), batches, [MicroBatch(2), ChunkOutputLayer()])
@@ -319,7 +319,7 @@ def test_a_replay_draws_what_the_first_run_drew(name, draw, on_device, monkeypat
     y[[0, 1, 9]] = -100
     ours = on_device(WithLengths(draw), (x, y), 8 if "general" in name or name == "both" else 4, loss, REPLAYS[name]())
     clear = Callback(before_epoch=lambda _: MASKS.clear())  # the first epoch's trials draw for themselves
-    monkeypatch.setattr("fastai_accum.plain.snapshot._MOST_ITEMS", 0)  # or the notes would be taken back
+    monkeypatch.setattr("fastai_accum.utils.snapshot._MOST_ITEMS", 0)  # or the notes would be taken back
     ours.fit(2, cbs=[clear, SkipValidation()])
     assert max(map(len, MASKS.values())) > 1
     assert all(torch.equal(mask, masks[0]) for masks in MASKS.values() for mask in masks)

@@ -58,7 +58,7 @@ from fastai_accum import (
     TokenNormalize,
     TruncateBPTT,
 )
-from fastai_accum.model import layers
+from fastai_accum.model import in_place
 
 dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
@@ -699,7 +699,7 @@ def test_spectral_norm_moves_once_and_samples_that_meet_are_said(sizes, per_wind
 @fillings
 @pytest.mark.parametrize("name", ["causal", "LoRA", "classification"])
 def test_hf_learner_with_chunks_and_gradients_in_place(name, sizes, per_window, filling, monkeypatch):
-    monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
+    monkeypatch.setitem(in_place.LEAST_BYTES, "cpu", 0)
     model, items = keyword_models.task(name, 36)
     steps = dealt([items], sizes)
     windows = [steps[start : start + per_window] for start in range(0, len(steps), per_window)]

@@ -47,8 +47,8 @@ from fastai_accum import (
     MicroBatch,
     RotateLayers,
 )
-from fastai_accum.measure import plan_table
-from fastai_accum.plain.budget import read_bytes
+from fastai_accum.budget import choices
+from fastai_accum.utils.sizes import read_bytes
 
 LIKE_ADAM = partial(Adam, eps=1e-3)  # a small eps would magnify rounding
 
@@ -318,18 +318,18 @@ def test_the_learners_other_methods_work_under_it(tmp_path):
 
 
 def test_without_a_figure_it_takes_the_free_memory_less_a_margin(monkeypatch):
-    monkeypatch.setattr("fastai_accum.fit.ledger.free_memory", lambda _: 5e6)
+    monkeypatch.setattr("fastai_accum.measure.held.free_memory", lambda _: 5e6)
     learn = tagger()
     assert 2.5e6 < peak_of(learn, lambda: learn.to_budget().fit(1)) < 4.5e6
 
 
 def test_the_table_in_a_terminal_and_a_notebook_and_the_bar(capsys, monkeypatch):
-    monkeypatch.setattr(plan_table, "_PATIENCE", 0)
+    monkeypatch.setattr(choices, "_PATIENCE", 0)
     monkeypatch.setattr("fastprogress.fastprogress.printing", lambda: True)
     plan = tagger(progress=True).to_budget("6MB").within_budget.plan
     shown = capsys.readouterr().out
     assert all(words in shown for words in ("Planning", "of 16 samples", "forecast peak", " s for", "cbs=[MicroBatch("))
-    monkeypatch.setattr(plan_table, "in_notebook", lambda: True)
+    monkeypatch.setattr(choices, "in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", (displayed := []).append)
     tagger().to_budget("6MB")
     assert displayed[0]._repr_html_().count("<tr>") == len(plan.rows) and not capsys.readouterr().out

@@ -32,7 +32,7 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, hf_learner
-from fastai_accum.plain.budget import read_bytes
+from fastai_accum.utils.sizes import read_bytes
 
 LANGUAGE = ["causal", "capped", "LoRA", "masked", "sequence to sequence"]
 

@@ -29,9 +29,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, RotateLayers
-from fastai_accum.model import layers
-from fastai_accum.plain import products
-from fastai_accum.plain.determinism import IN_TRIAL
+from fastai_accum.model import in_place
+from fastai_accum.utils.trials import IN_TRIAL
 
 WAYS = {
     "gathered": lambda: ([AccumulateGradients(16)], 4),
@@ -44,16 +43,16 @@ ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.fixture(autouse=True)
 def added(monkeypatch):
     "The weights whose gradient was added in place. Here that is done for the smallest too."
-    found, destination = set(), products._destination
+    found, destination = set(), in_place._destination
 
     def note(weight):
         total = destination(weight)
         found.update([weight] * (total is not None))
         return total
 
-    monkeypatch.setattr(products, "_destination", note)
-    monkeypatch.setattr(products, "_BLOCK", 9)
-    monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
+    monkeypatch.setattr(in_place, "_destination", note)
+    monkeypatch.setattr(in_place, "_BLOCK", 9)
+    monkeypatch.setitem(in_place.LEAST_BYTES, "cpu", 0)
     return found
 
 
@@ -122,15 +121,17 @@ def test_autocast_is_as_near_the_truth_as_it_is_without_us(dtype, added):
 
 @pytest.mark.parametrize("way", list(WAYS.values())[:2], ids=list(WAYS)[:2])
 def test_a_weight_is_cast_once_per_window_unless_a_callback_might_change_it(way, monkeypatch):
+    product = in_place.product
+
     def casts_and_weights(*extra):
         (cbs, bs), found = way(), []
         learn = learner(model, data, bs, F.cross_entropy, [*cbs, CpuMixedPrecision(torch.bfloat16), *extra])
 
         def note(x, weight, bias, cast, call):
             found.extend([cast] * (weight is learn.model.head.weight and not IN_TRIAL.get()))
-            return products.product(x, weight, bias, cast, call)
+            return product(x, weight, bias, cast, call)
 
-        monkeypatch.setattr(layers, "product", note)
+        monkeypatch.setattr(in_place, "product", note)
         learn.fit(1)
         return len(set(found)), weights(learn.model)
 
@@ -249,7 +250,7 @@ def test_no_second_gradient_is_made():
         learn = learner(model, data, 8, F.mse_loss, [MicroBatch(2)], opt=partial(sgd, mom=0))
         return profiled_peak(lambda: learn.fit(2)) / model[0].weight.nbytes
 
-    with patch.dict(layers.LEAST_BYTES, cpu=2**40):
+    with patch.dict(in_place.LEAST_BYTES, cpu=2**40):
         assert peak() > 2
     assert peak() < 1.2
 
@@ -261,7 +262,7 @@ def test_a_layers_gradients_are_torchs(shape, has_bias, trained):
     if not (tensors := [each for each in tensors if each.requires_grad]):
         return
     expected = torch.autograd.grad(layer(x).sin().sum(), tensors)
-    with layers.gradients_in_place(layer):
+    with in_place.gradients_in_place(layer):
         for _ in range(2):
             layer(x).sin_().sum().backward()
     torch.testing.assert_close([each.grad / 2 for each in tensors], list(expected))

@@ -26,7 +26,8 @@ from torch import nn
 from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, MicroBatch
-from fastai_accum.plain.budget import largest_fitting, read_bytes
+from fastai_accum.measure.peaks import largest_fitting
+from fastai_accum.utils.sizes import read_bytes
 
 
 def limit(learn, most, error=torch.OutOfMemoryError, after=0):

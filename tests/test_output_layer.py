@@ -38,9 +38,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, TokenNormalize
-from fastai_accum.fit import deferring
-from fastai_accum.model import layers
-from fastai_accum.plain import deferred, logits
+from fastai_accum.logits import deferring, projection
+from fastai_accum.model import in_place
 
 WORDS = 23
 WAYS = {
@@ -54,8 +53,8 @@ ways = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 @pytest.fixture(autouse=True)
 def _as_in_a_large_model(monkeypatch):
-    monkeypatch.setitem(layers.LEAST_BYTES, "cpu", 0)
-    monkeypatch.setattr(logits, "FEWEST_ROWS", 4)
+    monkeypatch.setitem(in_place.LEAST_BYTES, "cpu", 0)
+    monkeypatch.setattr(projection, "FEWEST_ROWS", 4)
 
 
 def unchanged(x):
@@ -316,7 +315,7 @@ def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(steps, en
             loss = getattr(x, end)(-1).sin().sum()
         return loss, loss.requires_grad and torch.autograd.grad(loss, tensors), x.tolist()
 
-    torch.testing.assert_close(outcome(deferred.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(outcome(deferring.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -335,7 +334,7 @@ def test_a_penalty_on_the_gradient(frozen):
 @ways
 def test_the_weight_is_not_copied_for_logits_that_nothing_reads(way, monkeypatch):
     unread = []
-    monkeypatch.setattr(deferring, "settle", lambda _: unread.extend(deferred.UNREAD))
+    monkeypatch.setattr(deferring, "settle", lambda _: unread.extend(deferring.UNREAD))
     gc.collect()
     cbs, bs = way()
     learner(Words(), text(), bs, flat, [ChunkOutputLayer(), *cbs]).fit(1)

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fastai_accum import AccumulationWarning, MicroBatch, TokenNormalize, hf_learner
-from fastai_accum.batch.nests import tensors_in
+from fastai_accum.utils.nests import tensors_in
 
 
 def trained(model, batches, loss, *cbs, pad_idx=0):

@@ -30,7 +30,7 @@ from torch import nn
 from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch
-from fastai_accum.sequences import unroll
+from fastai_accum.sequences.unrolling import unroll
 
 FILLINGS = [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4))]
 

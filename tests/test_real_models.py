@@ -22,7 +22,7 @@ from support import EXACT, EXACT_FLOAT32, error, learner, randn, said, weights
 from torch import nn
 
 from fastai_accum import AccumulateGradients, MicroBatch
-from fastai_accum.plain.determinism import IN_TRIAL
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 @pytest.mark.parametrize("size", [1, 3])

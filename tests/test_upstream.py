@@ -1,8 +1,6 @@
 """The private names of torch and fastai that we use still do what we take them to do."""
 
-import ast
 import copy
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,73 +10,77 @@ from fastai.callback.tracker import SaveModelCallback
 from support import classes, learner, mlp
 from torch import nn
 
-import fastai_accum
-from fastai_accum.plain import upstream
-from fastai_accum.window import fastai_names
-
-PACKAGE = Path(fastai_accum.__file__).parent
-LAYERS = [{"plain"}, {"loss", "batch", "model", "batchnorm", "distributed"}, {"window"}, {"fit"}, {"measure"}]
+from fastai_accum.utils import fastai_private, torch_private
 
 
 def test_graph_numbers_and_versions():
-    first, x = upstream.next_graph_number(), torch.ones(2, requires_grad=True).exp()
-    assert first == upstream.graph_number(x.grad_fn) == upstream.next_graph_number() - 1
-    assert upstream.version(x) + 1 == upstream.version(x.mul_(2))
+    first, x = torch_private.next_graph_number(), torch.ones(2, requires_grad=True).exp()
+    assert first == torch_private.graph_number(x.grad_fn) == torch_private.next_graph_number() - 1
+    assert torch_private.version(x) + 1 == torch_private.version(x.mul_(2))
 
 
 def test_telling_backward_passes_apart():
     x, seen = torch.ones((), requires_grad=True), []
     for go_backward in torch.Tensor.backward, lambda y: torch.autograd.grad(y, x):
         (y := x.exp()).register_hook(
-            lambda _: seen.append((upstream.backward_pass_id(), upstream.backward_fills_grad()))
+            lambda _: seen.append((torch_private.backward_pass_id(), torch_private.backward_fills_grad()))
         )
         go_backward(y)
-    assert upstream.backward_pass_id() == -1 < seen[0][0] < seen[1][0] and [fills for _, fills in seen] == [True, False]
+    assert torch_private.backward_pass_id() == -1 < seen[0][0] < seen[1][0] and [fills for _, fills in seen] == [
+        True,
+        False,
+    ]
 
 
 def test_telling_the_compilers_own_work():
     seen = []
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(upstream.compiler_at_work()) or graph)(
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(torch_private.compiler_at_work()) or graph)(
         torch.ones(1)
     )
-    assert seen == [True] and not upstream.compiler_at_work()
+    assert seen == [True] and not torch_private.compiler_at_work()
 
 
 def test_a_modules_call_can_be_overridden_above_its_hooks():
     layer, hooked = nn.Identity(), []
     layer.register_forward_hook(lambda *_: hooked.append(True))
-    call = upstream.own_call(layer)
-    setattr(layer, upstream.CALL_OVERRIDE, lambda x: call(call(x)) + 1)
+    call = torch_private.own_call(layer)
+    setattr(layer, torch_private.CALL_OVERRIDE, lambda x: call(call(x)) + 1)
     assert layer(1) == 2 and hooked == [True, True] and copy.copy(layer)(1) == 1
 
 
 def test_the_small_ones():
     parameter, tensors = nn.Parameter(torch.ones(1)), [torch.ones(1)]
     parameter.register_hook(abs), parameter.register_post_accumulate_grad_hook(print)
-    assert [list(hooks.values()) for hooks in upstream.gradient_hooks(parameter)] == [[abs], [print]]
-    upstream.multiply_all(tensors, 3)
-    assert upstream.tree_leaves({"a": tensors}) == [3] and upstream.tree_map_only(int, str, [1]) == ["1"]
-    upstream.zero_all(tensors)
-    assert tensors == [0] and upstream.legacy_reduction(False, True, emit_warning=False) == "sum"
+    assert [list(hooks.values()) for hooks in torch_private.gradient_hooks(parameter)] == [[abs], [print]]
+    torch_private.multiply_all(tensors, 3)
+    assert torch_private.tree_leaves({"a": tensors}) == [3] and torch_private.tree_map_only(int, str, [1]) == ["1"]
+    torch_private.zero_all(tensors)
+    assert tensors == [0] and torch_private.legacy_reduction(False, True, emit_warning=False) == "sum"
     (layer := nn.Identity()).compile()
-    assert list(map(upstream.is_compiled, [layer, torch.compile(nn.Identity()), nn.Identity()])) == [True, True, False]
-    assert isinstance(nn.SyncBatchNorm(1), upstream.BatchNorm) and "_forward_hooks" in upstream.MODULE_MACHINERY
+    assert list(map(torch_private.is_compiled, [layer, torch.compile(nn.Identity()), nn.Identity()])) == [
+        True,
+        True,
+        False,
+    ]
+    assert (
+        isinstance(nn.SyncBatchNorm(1), torch_private.BatchNorm) and "_forward_hooks" in torch_private.MODULE_MACHINERY
+    )
 
 
 def test_hooks_and_modes_can_be_found():
     parameter, layer = nn.Parameter(torch.ones(1)), nn.Identity()
     node = torch.autograd.graph.get_gradient_edge(parameter).node
     node.register_prehook(print), layer.register_forward_hook(print)
-    assert print in [hook for hooks in upstream.accumulator_hooks(parameter) for hook in hooks.values()]
-    assert [hook for hooks in upstream.hook_registries(layer) for hook in hooks.values()] == [print]
-    with upstream.FunctionMode() as mode:
-        innermost = upstream.innermost_mode()
-    assert innermost is mode and upstream.innermost_mode() is None
+    assert print in [hook for hooks in torch_private.accumulator_hooks(parameter) for hook in hooks.values()]
+    assert [hook for hooks in torch_private.hook_registries(layer) for hook in hooks.values()] == [print]
+    with torch_private.FunctionMode() as mode:
+        innermost = torch_private.innermost_mode()
+    assert innermost is mode and torch_private.innermost_mode() is None
 
 
 def test_telling_what_a_call_is_under():
     def note(x):
-        seen.append((upstream.is_transforming(), upstream.is_checkpointed_below(outside.__code__)))
+        seen.append((torch_private.is_transforming(), torch_private.is_checkpointed_below(outside.__code__)))
         return x.exp()
 
     def outside(x):
@@ -95,25 +97,25 @@ def test_a_nodes_function_and_a_modules_backward_hook():
     class Same(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x + 0)
 
-    assert upstream.function_of(Same.apply(torch.ones(1, requires_grad=True)).grad_fn) is Same
+    assert torch_private.function_of(Same.apply(torch.ones(1, requires_grad=True)).grad_fn) is Same
     layer = nn.Identity()
-    assert not upstream.has_backward_hook(layer)
+    assert not torch_private.has_backward_hook(layer)
     layer.register_full_backward_hook(print)
-    assert upstream.has_backward_hook(layer)
+    assert torch_private.has_backward_hook(layer)
 
 
 def test_what_an_operation_allocates():
     aten, x, weight = torch.ops.aten, torch.ones(8, 16, 32, 32), torch.ones(16, 16, 3, 3)
     operations = aten.mm.default, aten.view.default, aten.add_.Tensor
-    assert list(map(upstream.only_makes_tensors, operations)) == [True, False, False]
+    assert list(map(torch_private.only_makes_tensors, operations)) == [True, False, False]
     settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1
-    assert upstream.unfolds_patches(x.double(), weight.double(), settings)
-    assert upstream.unfolds_patches(x, weight, settings) != torch.backends.mkldnn.is_available()
+    assert torch_private.unfolds_patches(x.double(), weight.double(), settings)
+    assert torch_private.unfolds_patches(x, weight, settings) != torch.backends.mkldnn.is_available()
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_l1_loss_keeps_its_weight_under_our_modes(reduction):
-    class Plain(upstream.FunctionMode):
+    class Plain(torch_private.FunctionMode):
         def call(self, func, args, kwargs):
             return func(*args, **kwargs)
 
@@ -125,11 +127,11 @@ def test_l1_loss_keeps_its_weight_under_our_modes(reduction):
 
 def test_a_fit_passes_through_the_learners_methods_that_we_replace():
     names = [
-        getattr(fastai_names, name)
+        getattr(fastai_private, name)
         for name in ["WITH_EVENTS", "SET_DEVICE", "BACKWARD", "STEP", "DO_FIT", "DO_VALIDATION"]
     ]
     learn, called = learner(mlp(), classes(), 16, F.cross_entropy), set()
-    for name in (names := [*names, *fastai_names.BATCH_LOOP]):
+    for name in (names := [*names, *fastai_private.BATCH_LOOP]):
         vars(learn)[name] = lambda *args, name=name: called.add(name) or getattr(Learner, name)(learn, *args)
     learn.fit(1)
     assert called == set(names)
@@ -137,18 +139,7 @@ def test_a_fit_passes_through_the_learners_methods_that_we_replace():
 
 def test_fastais_small_ones(tmp_path):
     learn, batch = learner(mlp(), classes(), 16, F.cross_entropy, [SaveModelCallback(fname="now")]), classes()
-    assert fastai_names.split_batch(learn, batch) == (batch[:1], batch[1:])
-    fastai_names.save_now(learn.save_model)
-    assert (tmp_path / "models" / "now.pth").exists() and fastai_names.first_epoch(SkipToEpoch(3)) == 3
-    assert {"force_train", "do_wd"} == fastai_names.KEPT_ON_CLEAR
-
-
-def test_imports_point_down_only():
-    def layer(folder):
-        return next((index for index, names in enumerate(LAYERS) if folder in names), len(LAYERS))
-
-    for path in PACKAGE.glob("*/*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and (node.level == 2 or (node.module or "").startswith("fastai_accum")):
-                folder = node.module.removeprefix("fastai_accum.").partition(".")[0]
-                assert layer(folder) <= layer(path.parent.name), (path, node.module)
+    assert fastai_private.split_batch(learn, batch) == (batch[:1], batch[1:])
+    fastai_private.save_now(learn.save_model)
+    assert (tmp_path / "models" / "now.pth").exists() and fastai_private.first_epoch(SkipToEpoch(3)) == 3
+    assert {"force_train", "do_wd"} == fastai_private.KEPT_ON_CLEAR

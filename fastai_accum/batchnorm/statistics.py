@@ -19,7 +19,7 @@ from torch import Tensor
 _FORWARD_WEIGHT, _FORWARD_MOMENTUM = 1.0, 0.5
 _BACKWARD_WEIGHT, _BACKWARD_MOMENTUM = 4.0, 0.3
 _RUNNING_WEIGHT = 0.25  # for running statistics, which may come from other data
-_REHEARSED_WEIGHT = 2.0  # for those of the same micro-batches
+_SAME_SAMPLES_WEIGHT = 2.0  # for those of the same micro-batches
 ROWS_BEFORE_POOLING = 8
 _POOLED, _OTHERS = -1, -2  # keys of the rows that stand for earlier micro-batches, and for the other processes
 
@@ -121,7 +121,7 @@ class Site:
 
     def take_as_prior(self) -> None:
         "What has been gathered comes from the very micro-batches that will run next."
-        self._prior, self._prior_weight = self._as_prior(pool(self.rows.values())), _REHEARSED_WEIGHT
+        self._prior, self._prior_weight = self._as_prior(pool(self.rows.values())), _SAME_SAMPLES_WEIGHT
         self.clear()
 
     def _as_prior(self, window: Moments) -> Moments | None:

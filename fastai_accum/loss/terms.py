@@ -181,12 +181,12 @@ class WindowLoss(Tally):
 
 # %% ../../nbs/loss/00_terms.ipynb #deac8477
 class GradientWeights(Tally):
-    "Weighs each micro-batch's terms by their share of the window's forecast denominators."
+    "Weighs each micro-batch's terms by their share of the window's expected denominators."
 
-    def __init__(self, forecast: Mapping[Key, Count], processes: int = 1) -> None:
+    def __init__(self, expected: Mapping[Key, Count], processes: int = 1) -> None:
         super().__init__()
-        self.processes = processes  # averaging divides by them, so a right forecast then leaves nothing to correct
-        self.forecast: dict[Key, Count] = {**forecast, SUMS: 1}
+        self.processes = processes  # averaging divides by them, so a right expected then leaves nothing to correct
+        self.expected: dict[Key, Count] = {**expected, SUMS: 1}
 
     def weigh(
         self,
@@ -197,23 +197,23 @@ class GradientWeights(Tally):
         weighted = []
         for key, term, count in self._count(terms, samples):
             count = nonzero(count)
-            if key not in self.forecast:
-                self.forecast[key] = count * window_to_batch
-            elif key != SUMS and len(self.forecast) <= len(terms):
-                window_to_batch = self.forecast[key] / count  # a new term then starts in proportion to this one
-            weighted.append(term.times(count / (self.forecast[key] / self.processes)))
+            if key not in self.expected:
+                self.expected[key] = count * window_to_batch
+            elif key != SUMS and len(self.expected) <= len(terms):
+                window_to_batch = self.expected[key] / count  # a new term then starts in proportion to this one
+            weighted.append(term.times(count / (self.expected[key] / self.processes)))
         return total(weighted) if weighted else None
 
-    def only_forecast(self) -> tuple[Key, float] | None:
-        "If there is a single term, and its forecast is a plain number."
+    def only_expected(self) -> tuple[Key, float] | None:
+        "If there is a single term, and its expected is a plain number."
         key, *others = self.totals
-        return None if others or isinstance(count := self.forecast[key], Tensor) else (key, count)
+        return None if others or isinstance(count := self.expected[key], Tensor) else (key, count)
 
     def correction(self, totals: dict[Key, float], is_averaged: bool = False) -> tuple[float, bool]:
         "The factor that the summed gradient lacks, and whether it is right for every term."
         # The other terms left no gradient here.
         own = [key for key, count in self.read_totals().counts.items() if count or key in self.guards or is_averaged]
-        first, *others = [float(self.forecast[key]) / totals[key] / self.processes for key in own] or [1.0]
+        first, *others = [float(self.expected[key]) / totals[key] / self.processes for key in own] or [1.0]
         dtypes = [count.dtype for count in self.totals.values() if isinstance(count, Tensor)]
         rounding = 4 * max(torch.finfo(dtype).eps for dtype in [torch.float64, *dtypes])
         return first, all(abs(other - first) <= rounding * abs(first) for other in others)
