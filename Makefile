@@ -3,14 +3,18 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
-WORKERS ?= 2
+WORKERS ?= auto
+FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation sequences text
 
-.PHONY: demo test lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test quick core-alone lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
 
-test: lint exports pytest notebooks wheel
+test: lint exports pytest core-alone notebooks wheel
+
+quick: $(INSTALLED)
+	pytest --quiet --quick --numprocesses $(WORKERS)
 
 # The second install adds nothing, and fails, if the lock does not meet settings.ini.
 $(INSTALLED): $(LOCK) settings.ini setup.py
@@ -31,6 +35,7 @@ lint: $(INSTALLED)
 	ruff check .
 	ruff format --check .
 	mypy
+	lint-imports --no-cache
 
 # Exports afresh in a copy, so that a module left without a notebook shows too.
 exports: $(INSTALLED)
@@ -42,11 +47,19 @@ exports: $(INSTALLED)
 pytest: $(INSTALLED)
 	pytest --quiet --numprocesses $(WORKERS)
 
+# The core's tests, in a copy of the package without any feature. `CASES=` runs them all.
+CASES ?= --quick
+core-alone: $(INSTALLED)
+	set -e; copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \
+	cp -r fastai_accum tests pyproject.toml "$$copy"; cd "$$copy"; \
+	for name in $(FEATURES); do rm -r fastai_accum/$$name; perl -ni -e "print unless /^from \.$$name\b/" fastai_accum/__init__.py; done; \
+	python -m pytest --quiet --numprocesses $(WORKERS) $(CASES) tests/core tests/model tests/loss tests/utils
+
 cuda: $(INSTALLED)
-	pytest -rs tests/test_cuda.py tests/on_device.py --device cuda
+	pytest -rs tests/together/test_cuda.py tests/together/on_device.py --device cuda
 
 mps: $(INSTALLED)
-	pytest -rs tests/on_device.py --device mps
+	pytest -rs tests/together/on_device.py --device mps
 
 # The tests at both ends of the ranges in settings.ini, each in an environment of its own.
 bounds: oldest newest
@@ -87,7 +100,7 @@ outputs: export
 
 # Needs Quarto on the PATH. The README's links are made to work in a checkout, where there is no site.
 docs: $(INSTALLED)
-	cd tests && python guarantees.py
+	PYTHONPATH=tests python tests/together/guarantees.py
 	nbdev-docs
 	nbdev-readme
 	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)[)#])/](nbs\//g' README.md

@@ -3324,8 +3324,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.count_forward_hooks': ( 'utils/torch_private.html#count_forward_hooks',
                                                                                                             'fastai_accum/utils/torch_private.py'),
-                                                  'fastai_accum.utils.torch_private.forward_hooks': ( 'utils/torch_private.html#forward_hooks',
-                                                                                                      'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.function_of': ( 'utils/torch_private.html#function_of',
                                                                                                     'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.gradient_hooks': ( 'utils/torch_private.html#gradient_hooks',

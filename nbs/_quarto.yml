@@ -22,42 +22,54 @@ website:
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: The large batch
-        contents: [01_accumulate.ipynb, 05_micro_batch.ipynb, 02_tokens.ipynb, 04_accumulate_batchnorm.ipynb, 03_check.ipynb]
+        contents: [core/accumulate.ipynb, core/micro_batch.ipynb, text/tokens.ipynb, batchnorm/accumulate_batchnorm.ipynb, diagnose/check.ipynb]
       - section: Less memory
-        contents: [16_budget.ipynb, 09_memory.ipynb, 17_output_layer.ipynb, 10_checkpointing.ipynb, 07_rotate.ipynb, 11_sequences.ipynb, 12_bptt.ipynb]
+        contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
       - section: More tools
-        contents: [18_hugging_face.ipynb, 06_grow.ipynb, 13_gradients.ipynb, 08_explain.ipynb]
+        contents: [hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
       - section: Guides
-        contents: [21_answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
+        contents: [answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
         contents:
           - releases.md
           - benchmarks.md
-          - 20_demo.ipynb
+          - demo.ipynb
           - contributing.md
           - section: Internals
             contents:
               - routes.md
               - glossary.md
-              - section: plain
-                contents: plain/*.ipynb
-              - section: batch
-                contents: batch/*.ipynb
-              - section: loss
-                contents: loss/*.ipynb
+              - section: core
+                contents: "core/[0-9]*.ipynb"
               - section: model
-                contents: model/*.ipynb
-              - section: batchnorm
-                contents: batchnorm/*.ipynb
-              - section: distributed
-                contents: distributed/*.ipynb
-              - section: window
-                contents: window/*.ipynb
-              - section: fit
-                contents: fit/*.ipynb
+                contents: "model/[0-9]*.ipynb"
+              - section: loss
+                contents: "loss/[0-9]*.ipynb"
+              - section: batch
+                contents: "batch/[0-9]*.ipynb"
+              - section: utils
+                contents: "utils/[0-9]*.ipynb"
               - section: measure
-                contents: measure/*.ipynb
-              - 14_surgery.ipynb
-              - 15_callback.ipynb
+                contents: "measure/[0-9]*.ipynb"
+              - section: batchnorm
+                contents: "batchnorm/[0-9]*.ipynb"
+              - section: budget
+                contents: "budget/[0-9]*.ipynb"
+              - section: checkpointing
+                contents: "checkpointing/[0-9]*.ipynb"
+              - section: diagnose
+                contents: "diagnose/[0-9]*.ipynb"
+              - section: distributed
+                contents: "distributed/[0-9]*.ipynb"
+              - section: growth
+                contents: "growth/[0-9]*.ipynb"
+              - section: hugging_face
+                contents: "hugging_face/[0-9]*.ipynb"
+              - section: logits
+                contents: "logits/[0-9]*.ipynb"
+              - section: text
+                contents: "text/[0-9]*.ipynb"
+              - growth/surgery.ipynb
+              - old_paths.ipynb
 
 metadata-files: [nbdev.yml]

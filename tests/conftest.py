@@ -1,9 +1,14 @@
+import os
+from collections import defaultdict
+
 import matplotlib
 import pytest
 import torch
 from fastai.learner import AvgSmoothLoss
 from fastcore.basics import defaults
 from hypothesis import HealthCheck, settings
+
+QUICK_TESTS_PER_FILE = 3
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
@@ -32,4 +37,21 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="standin", help="the type of device for tests/on_device.py")
+    parser.addoption("--device", default="standin", help="the type of device for on_device.py")
+    parser.addoption("--quick", action="store_true", help="one case of each file's first tests that are not slow")
+
+
+def pytest_configure(config):
+    # For the tests that start other processes.
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        by_file = defaultdict(dict)
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                by_file[item.path].setdefault(item.originalname, item)
+        items[:] = [item for tests in by_file.values() for item in list(tests.values())[:QUICK_TESTS_PER_FILE]]

@@ -184,7 +184,7 @@ class WindowBatchNorm(Norms):
             site.clear()
         for layer, statistics in self.layers.items():
             if not statistics.has_priors and is_accumulating(layer):
-                statistics.reset()  # a rehearsal's priors go with its window
+                statistics.reset()  # a first estimate goes with its window
 
     def _share(self, to_true_scale: Tensor | float) -> None:
         "Pool every site's numbers over the processes."

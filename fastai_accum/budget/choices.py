@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['profile_of', 'Means', 'Choice', 'Freedom', 'Chooser', 'BudgetPlan', 'describe', 'show_plan', 'planning_bar']
 
-# %% ../../nbs/budget/02_choices.ipynb #edd2e5b2
+# %% ../../nbs/budget/02_choices.ipynb #545d8fa2
 import html
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from fastai.callback.core import Callback
@@ -44,7 +44,6 @@ class _Profiled(BaseException):
 # %% ../../nbs/budget/02_choices.ipynb #3f06aa22
 def profile_of(learn: Learner, callbacks: Sequence[Callback]) -> Profile | None:
     "None for an empty loader."
-    found: list[Profile] = []
     busy = False
 
     def intercept(model: nn.Module, xb: Any, keywords: Any) -> None:
@@ -52,18 +51,20 @@ def profile_of(learn: Learner, callbacks: Sequence[Callback]) -> Profile | None:
         if not busy:  # the profile calls the model too
             try:
                 busy = True
-                found.append(Profile(model, xb or (keywords,)))
+                profile = Profile(model, xb or (keywords,))
             finally:
                 busy = False
-            raise _Profiled
+            raise _Profiled(profile)
 
     with (
         DryRun(learn, callbacks, lends_gradients=True) as run,
         learn.model.register_forward_pre_hook(intercept, prepend=True, with_kwargs=True),
-        suppress(_Profiled),
     ):
-        run.fit()
-    return found[0] if found else None
+        try:
+            run.fit()
+        except _Profiled as stop:
+            return cast(Profile, stop.args[0])
+    return None
 
 # %% ../../nbs/budget/02_choices.ipynb #c6f6ab1f
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Events:
         return [_code_for(each.callback, event) for event in events for each in self.handlers(event) if each.is_users]
 
     def may_read(self, name: str, *events: str) -> bool:
-        "Whether any callback but those that keep time may read this attribute of the learner in these events."
+        "Whether any callback but the per-update ones may read this attribute of the learner in these events."
         handlers = [
             (each.callback, event) for event in events for each in self.handlers(event) if not each.is_per_update
         ]

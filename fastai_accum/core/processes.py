@@ -41,7 +41,7 @@ class Processes:
         return nullcontext()
 
     def drop_repeats(self, samples: int, told: int | None) -> tuple[int, int | None, bool]:
-        "The learner's batch loses what another process has too. Returns the same two, and whether any process lost some."
+        "The learner's batch loses what another process has too. Returns the same two, and whether any lost some."
         return samples, told, False
 
     def validate(self, batch: Batch, run: Callable[[Batch], None], metrics: list[Any]) -> AbstractContextManager[None]:

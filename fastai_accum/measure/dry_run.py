@@ -47,7 +47,7 @@ _LEFT_OUT = (*PER_UPDATE, "ProgressCallback", "DistributedTrainer", "NonNativeMi
 
 # %% ../../nbs/measure/00_dry_run.ipynb #e0f8ccd5
 def gradient_callbacks(learn: Learner) -> list[Callback]:
-    "The learner's callbacks, less those that keep time, log, save or distribute."
+    "The learner's callbacks, less those that count updates, log, save or distribute."
 
     def matters(callback: Callback) -> bool:
         if isinstance(callback, WindowCallback | TrainEvalCallback):
@@ -134,7 +134,7 @@ def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
             yield parameters
     finally:
         if autocast is None:
-            leave_autocast(device)  # if the rehearsal stopped in mid-batch
+            leave_autocast(device)  # if the run stopped in mid-batch
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient.zero_() if gradient is not None and gradient in lent else gradient
 
@@ -151,7 +151,7 @@ def same_shuffle_afterwards(dl: Any) -> Iterator[None]:
             generator.set_state(state)
 
 # %% ../../nbs/measure/00_dry_run.ipynb #82717714
-_REPLACED = ("all_batches", "one_batch", DO_FIT, BACKWARD, STEP)  # by another rehearsal, if this one is inside it
+_REPLACED = ("all_batches", "one_batch", DO_FIT, BACKWARD, STEP)  # by another dry run, if this one is inside it
 
 # %% ../../nbs/measure/00_dry_run.ipynb #5a23c46a
 def _cancel_training(_: Callback) -> None:

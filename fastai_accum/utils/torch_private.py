@@ -8,9 +8,9 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
            'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
-           'is_in_place', 'own_call', 'is_compiled', 'hook_registries', 'count_forward_hooks', 'forward_hooks',
-           'has_output_hook', 'has_backward_hook', 'registries', 'is_saved_buffer', 'gradient_hooks',
-           'accumulator_hooks', 'communication_hooks', 'FunctionMode', 'as_edges']
+           'is_in_place', 'own_call', 'is_compiled', 'hook_registries', 'count_forward_hooks', 'has_output_hook',
+           'has_backward_hook', 'registries', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks',
+           'communication_hooks', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -121,13 +121,6 @@ def hook_registries(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
 # %% ../../nbs/utils/01_torch_private.ipynb #1f6513cb
 def count_forward_hooks(module: nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
-
-# %% ../../nbs/utils/01_torch_private.ipynb #ce812be9
-def forward_hooks(model: nn.Module) -> list[Any]:
-    "Those of all its modules."
-    return [
-        hook for each in model.modules() for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())
-    ]
 
 # %% ../../nbs/utils/01_torch_private.ipynb #664c4899
 def has_output_hook(module: nn.Module) -> bool:

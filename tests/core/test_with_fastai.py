@@ -1,0 +1,184 @@
+"""The rest of fastai sees updates, and nothing outlives a fit."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.vision.all import (
+    Adam,
+    Callback,
+    CancelBackwardException,
+    CancelBatchException,
+    CancelEpochException,
+    CancelStepException,
+    CancelTrainException,
+    CrossEntropyLossFlat,
+    CutMix,
+    EarlyStoppingCallback,
+    FetchPredsCallback,
+    GradientClip,
+    MixUp,
+    OptimWrapper,
+    SaveModelCallback,
+    ShortEpochCallback,
+    TerminateOnNaNCallback,
+    accuracy,
+    params,
+)
+from loss_cases import WEIGHT
+from support import (
+    EXACT,
+    EXACT_FLOAT32,
+    Watch,
+    accumulation_error,
+    classes,
+    error,
+    learner,
+    mlp,
+    recorded_losses,
+    trained_pair,
+    weights,
+)
+from torch import nn
+from wording import warns
+
+from fastai_accum import AccumulateGradients
+
+LOSS = nn.CrossEntropyLoss(weight=WEIGHT)
+FITS = {
+    "one_cycle": lambda learn: learn.fit_one_cycle(3, 0.1),
+    "flat_cos": lambda learn: learn.fit_flat_cos(3, 0.1, wd=0.1),
+    "sgdr": lambda learn: learn.fit_sgdr(2, 1, 0.1),
+    "fine_tune": lambda learn: learn.fine_tune(2, 0.1),
+    "discriminative": lambda learn: learn.fit_one_cycle(2, slice(0.01, 0.1)),
+    "start_epoch": lambda learn: learn.fit_one_cycle(3, 0.1, start_epoch=1),
+    "short_epoch": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=ShortEpochCallback(0.3)),
+    "clipped": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=GradientClip(0.1)),
+    "fetching": lambda learn: learn.fit_one_cycle(2, 0.1, cbs=FetchPredsCallback()),
+}
+
+
+@pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)], ids=["fastai", "torch"])
+@pytest.mark.parametrize("fit", FITS)
+def test_schedules_and_records(fit, opt):
+    model = mlp()
+    ours, reference = trained_pair(
+        model, classes(), LOSS, fit=FITS[fit], opt=opt, splitter=lambda m: [params(m[0]), params(m[2])]
+    )
+    assert error(ours, reference, model) < EXACT
+    for name in "lrs", "iters", "hps":
+        assert getattr(ours.recorder, name) == getattr(reference.recorder, name)
+    assert (ours.train_iter, ours.pct_train) == (reference.train_iter, reference.pct_train)
+    torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
+
+
+def test_plots_have_a_point_per_update_and_the_bar_moves_per_batch():
+    bar = Watch("after_batch", lambda learn: learn.progress.pbar.last_v)
+    learn = learner(mlp(), classes(), 4, LOSS, [AccumulateGradients(16), bar], progress=True)
+    learn.fit_one_cycle(2)
+    assert len(learn.recorder.plot_loss(skip_start=0).lines[0].get_xdata()) == 6
+    learn.recorder.plot_sched()
+    assert len(learn.recorder.hps["lr"]) == 6
+    assert bar.seen[:5] == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("stop_div", [False, True])
+def test_lr_find_counts_updates(stop_div):
+    model, advice = mlp(), []
+    fit = lambda learn: advice.append(learn.lr_find(num_it=60, end_lr=1000, stop_div=stop_div, show_plot=False))  # noqa: E731
+    ours, reference = trained_pair(model, classes(), LOSS, bs=2, fit=fit)
+    assert ours.recorder.lrs == reference.recorder.lrs
+    assert (len(ours.recorder.lrs) == 60) != stop_div
+    assert advice[0] == advice[1]
+    assert torch.equal(weights(ours.model), weights(model))
+
+
+def test_training_metrics_see_every_batch():
+    def fit(learn):
+        learn.recorder.train_metrics = True
+        learn.fit(2)
+
+    ours, reference = trained_pair(mlp(), classes(), F.cross_entropy, fit=fit, metrics=accuracy)
+    assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]))
+
+
+def test_trackers():
+    model, shared = mlp(), lambda: [SaveModelCallback(), EarlyStoppingCallback(min_delta=0.02)]
+    ours, reference = trained_pair(model, classes(), F.cross_entropy, shared=shared, fit=lambda learn: learn.fit(30))
+    assert len(ours.recorder.values) == len(reference.recorder.values) < 30
+    assert error(ours, reference, model) < EXACT
+
+
+def test_terminate_on_nan_stops_before_the_weights_are_spoilt():
+    model, (x, y) = mlp(), classes()
+    x[21] = torch.nan
+    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), TerminateOnNaNCallback()])
+    reference = learner(model, (x[:16], y[:16]), 16, LOSS)
+    ours.fit(3)
+    reference.fit(1)
+    assert error(ours, reference, model) < EXACT
+    assert not any(parameter.grad.any() for parameter in ours.model.parameters())
+
+
+@pytest.mark.parametrize("mix", [MixUp, CutMix])
+def test_mixing_gives_the_update_of_the_mixed_samples_as_one_batch(mix):
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(24, 1, 4, 4), torch.randint(3, (24,)))
+    mixer = mix()
+    tape = Watch("before_batch", lambda learn: (learn.x.clone(), learn.y, mixer.yb1[0], mixer.lam.expand(8)))
+    ours = learner(model, data, 8, CrossEntropyLossFlat(weight=WEIGHT.float()), [AccumulateGradients(24), mixer, tape])
+    ours.fit(1)
+
+    def mixed_loss(pred, y, other, lam):
+        losses = [F.cross_entropy(pred, target, weight=WEIGHT.float(), reduction="none") for target in (other, y)]
+        return torch.lerp(*losses, lam).mean()
+
+    reference = learner(model, tuple(map(torch.cat, zip(*tape.seen, strict=True))), 24, mixed_loss, n_inp=1)
+    reference.fit(1)
+    assert error(ours, reference, model) < EXACT_FLOAT32
+    with warns("mixing too few", 2):
+        learner(model, data, 2, CrossEntropyLossFlat(), [AccumulateGradients(24), mix()]).fit(1)
+
+
+class CancelRows(Callback):
+    "Raises `exception` at `event` of the batch that holds the marked row."
+
+    run_valid = False
+
+    def __init__(self, event, exception):
+        self.exception = exception
+        setattr(self, event, self.cancel)
+
+    def cancel(self):
+        if (self.learn.x == 7).any():
+            raise self.exception
+
+
+@pytest.mark.parametrize(
+    "event, exception, row, windows",
+    [
+        ("before_batch", CancelBatchException, 20, [(0, 16), [*range(16, 20), *range(24, 32)], (32, 37)]),
+        ("after_pred", CancelBatchException, 28, [(0, 16), (16, 28), (32, 37)]),
+        ("after_loss", CancelBatchException, 36, [(0, 16), (16, 32), (32, 36)]),
+        ("before_backward", CancelBackwardException, 28, [(0, 16), (16, 28), (32, 37)]),
+        ("before_step", CancelStepException, 28, [(0, 16), (32, 37)]),
+        ("before_step", CancelBatchException, 28, [(0, 16), (32, 37)]),
+        ("after_batch", CancelTrainException, 20, [(0, 16)]),
+        ("after_loss", CancelEpochException, 24, [(0, 16)]),
+    ],
+)
+def test_what_is_cancelled_leaks_nowhere(event, exception, row, windows):
+    model, (x, y) = mlp(), classes()
+    x[row, 0] = 7
+    rows = [list(range(*window)) if isinstance(window, tuple) else window for window in windows]
+    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), CancelRows(event, exception)])
+    reference = learner(model, [(x[window], y[window]) for window in rows], None, LOSS)
+    for learn in ours, reference:
+        learn.fit(2)
+    assert error(ours, reference, model) < EXACT
+
+
+def test_stock_accumulation_fails_this_comparison():
+    from fastai.callback.training import GradientAccumulation
+
+    assert accumulation_error(mlp(), classes(), LOSS, [GradientAccumulation(16)]) > 0.1

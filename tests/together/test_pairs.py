@@ -1,0 +1,259 @@
+"""Keeps the manual's tables true: each pair of callbacks gives the reference's weights, or is refused as they say."""
+
+import ast
+import importlib
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import fastai
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.callback import all as theirs
+from fastai.callback.channelslast import ChannelsLast
+from fastai.callback.preds import MCDropoutCallback
+from fastai.distributed import ParallelTrainer
+from fastai.learner import SkipToEpoch
+from fastai.test_utils import VerboseCallback
+from fastai.vision import gan
+from pair_cases import OURS, Case, WithLogits
+from support import EXACT, OPTIMIZERS, CpuMixedPrecision, Watch, error, learner, loader, randn
+from tagger import block
+from torch import nn
+from wording import refuses
+
+import fastai_accum
+
+PAGE = Path(__file__).parents[2] / "nbs" / "compatibility.md"
+WINDOW = 16
+
+
+def read_table(heading):
+    "Whether it works, by the name of a row's callback and of a column's."
+    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
+    header, _, *rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
+    columns = [list(OURS)[int(number) - 1] for number in header[1:]]
+    return {
+        (name, column): {"✓": True, "✗": False}[cell.strip()]
+        for names, *cells in rows
+        for name in re.findall(r"`(\w+)`", names)
+        for column, cell in zip(columns, cells, strict=True)
+        if cell.strip()
+    }
+
+
+OUR_PAIRS, THEIR_PAIRS = read_table("With each other"), read_table("With fastai's callbacks")
+
+
+def test_the_tables_cover_every_callback():
+    exported = {name for name in fastai_accum.__all__ if hasattr(getattr(fastai_accum, name), "run_train")}
+    assert exported == set(OURS) and list(dict.fromkeys(name for name, _ in OUR_PAIRS)) == list(OURS)[1:]
+    assert len({frozenset(pair) for pair in OUR_PAIRS}) == len(OURS) * (len(OURS) - 1) // 2
+    sources = [path.read_text(encoding="utf-8") for path in Path(fastai.__file__).parent.rglob("*.py")]
+    classes = [
+        node
+        for text in sources
+        if "Callback" in text
+        for node in ast.parse(text).body
+        if isinstance(node, ast.ClassDef)
+    ]
+    shipped = {"Callback"}
+    for _ in range(4):  # generations
+        shipped |= {node.name for node in classes if shipped & set(map(ast.unparse, node.bases))}
+    assert set(THEIR_PAIRS) == {(name, ours) for name in shipped - {"Callback"} for ours in OURS}
+
+
+def fit(learn):
+    torch.manual_seed(1)
+    learn.fit_one_cycle(2, 0.02)
+
+
+def check(works, ours, make_reference, start, tolerance=EXACT, fit=fit):
+    if not works:
+        with refuses("callbacks conflict"):
+            fit(ours)
+        assert all(map(torch.equal, ours.model.parameters(), start.parameters()))
+        return
+    fit(ours)
+    fit(reference := make_reference())
+    assert error(ours, reference, start) < tolerance
+
+
+@pytest.mark.parametrize("first, second", OUR_PAIRS)
+def test_with_each_other(first, second):
+    case = Case([first, second])
+    ours = learner(case.model, case.data, WINDOW // case.batches_per_window, F.mse_loss, case.callbacks(WINDOW))
+    works = OUR_PAIRS[first, second]
+    check(
+        works,
+        ours,
+        lambda: learner(case.start, case.data, WINDOW, F.mse_loss, case.retrace()),
+        case.start if works else case.model,
+    )
+
+
+def service(module, name, **attributes):
+    "One of fastai's loggers, talking to a mock of its service."
+    mocks = ["wandb", "comet_ml", "tensorboard", "torch.utils.tensorboard", "azureml.core.run", "azureml.exceptions"]
+    added = {mock: MagicMock(**{"run.step": 0}) for mock in mocks}
+    sys.modules.update(added)
+    try:
+        imported = importlib.import_module(f"fastai.callback.{module}")
+    finally:
+        for mock in added:
+            del sys.modules[mock]
+    cls, imported._format_config = getattr(imported, name), print  # which fails on a plain function as the loss
+    if module == "comet":  # its __init__ raises a NameError
+        callback = cls.__new__(cls)
+        vars(callback).update(attributes)
+        return [callback]
+    return [cls(**attributes)]
+
+
+class NonNativeOnTheCpu(theirs.NonNativeMixedPrecision):
+    def before_fit(self):
+        with patch.object(self.learn, "dls", SimpleNamespace(device=SimpleNamespace(type="cuda"))):
+            super().before_fit()
+
+
+def non_native():
+    return [theirs.ModelToHalf(), NonNativeOnTheCpu(dynamic=False, loss_scale=16)]
+
+
+# Every learner here has the first four.
+THEIRS = dict.fromkeys(
+    ["TrainEvalCallback", "Recorder", "CastToTensor", "ParamScheduler", "ProgressCallback"], list
+) | {
+    "ActivationStats": lambda: [theirs.ActivationStats(every=2)],
+    "AzureMLCallback": lambda: service("azureml", "AzureMLCallback", azurerun=MagicMock()),
+    "BnFreeze": lambda: [theirs.BnFreeze()],
+    "ChannelsLast": lambda: [ChannelsLast()],
+    "CollectDataCallback": lambda: [theirs.CollectDataCallback()],
+    "CometCallback": lambda: service(
+        "comet", "CometCallback", project_name="", log_model_weights=False, keep_experiment_running=False
+    ),
+    "CSVLogger": lambda: [theirs.CSVLogger()],
+    "CutMix": lambda: [theirs.CutMix()],
+    "EarlyStoppingCallback": lambda: [theirs.EarlyStoppingCallback(min_delta=9)],
+    "FetchPredsCallback": lambda: [theirs.FetchPredsCallback()],
+    "GatherPredsCallback": list,
+    "GradientAccumulation": lambda: [theirs.GradientAccumulation(24)],
+    "GradientClip": lambda: [theirs.GradientClip(0.1)],
+    "HookCallback": lambda: [theirs.HookCallback()],
+    "LRFinder": list,
+    "MCDropoutCallback": lambda: [MCDropoutCallback()],
+    "MixedPrecision": lambda: [CpuMixedPrecision(torch.float16, init_scale=64.0)],
+    "MixHandler": lambda: [theirs.MixHandler()],
+    "MixUp": lambda: [theirs.MixUp()],
+    "ModelResetter": lambda: [theirs.ModelResetter()],
+    "ModelToHalf": non_native,
+    "NonNativeMixedPrecision": non_native,
+    "ParallelTrainer": lambda: [ParallelTrainer(None)],
+    "ReduceLROnPlateau": lambda: [theirs.ReduceLROnPlateau(min_delta=9)],
+    "RNNCallback": lambda: [theirs.RNNCallback()],
+    "RNNRegularizer": lambda: [theirs.RNNCallback(), theirs.RNNRegularizer(alpha=0.3, beta=0.2)],
+    "SaveModelCallback": lambda: [theirs.SaveModelCallback(with_opt=True)],
+    "ShortEpochCallback": lambda: [theirs.ShortEpochCallback(0.4)],
+    "ShowGraphCallback": lambda: [theirs.ShowGraphCallback()],
+    "SkipToEpoch": lambda: [SkipToEpoch(0)],
+    "TensorBoardBaseCallback": lambda: service(
+        "tensorboard", "TensorBoardCallback", trace_model=False, log_preds=False
+    ),
+    "TensorBoardCallback": lambda: service("tensorboard", "TensorBoardCallback", trace_model=False, log_preds=False),
+    "TensorBoardProjectorCallback": lambda: service("tensorboard", "TensorBoardProjectorCallback"),
+    "TerminateOnNaNCallback": lambda: [theirs.TerminateOnNaNCallback()],
+    "TrackerCallback": lambda: [theirs.TrackerCallback()],
+    "VerboseCallback": lambda: [VerboseCallback()],
+    "WandbCallback": lambda: service("wandb", "WandbCallback", log_preds=False),
+}
+IN_HALF = ("MixedPrecision", "ModelToHalf", "NonNativeMixedPrecision")
+IN_FLOAT32 = (*IN_HALF, "MixUp", "CutMix", "RNNRegularizer", "ShowGraphCallback")
+
+
+def find_then_fit(learn):
+    learn.lr_find(num_it=6, stop_div=False, show_plot=False, suggest_funcs=None)
+    fit(learn)
+
+
+def fit_then_predict(learn):
+    fit(learn)
+    x, _ = map(torch.cat, zip(*learn.dls.valid, strict=True))
+    torch.testing.assert_close(learn.get_preds()[0], learn.model(x))
+
+
+@pytest.mark.parametrize("ours_name", OURS)
+@pytest.mark.parametrize("name", THEIRS)
+@pytest.mark.filterwarnings("ignore:ChunkOutputLayer steps aside, because mean")  # ActivationStats reads every layer
+def test_with_fastai(name, ours_name):
+    case = Case([ours_name], torch.float32 if name in IN_FLOAT32 else torch.float64)
+    case.model.is_recurrent, works = name.startswith("RNN"), THEIR_PAIRS[name, ours_name]
+    mixed = Watch("after_batch", lambda learn: (learn.x, learn.y))
+
+    def make(model, data, bs, cbs):
+        for regulariser in cbs:
+            if isinstance(regulariser, theirs.RNNRegularizer) and ours_name == "TruncateBPTT":
+                regulariser.beta = 0  # it compares neighbouring steps, within a chunk only
+        return learner(model, data, bs, F.mse_loss, cbs, progress=name in ("ProgressCallback", "ShowGraphCallback"))
+
+    def make_reference():
+        if name not in ("MixUp", "CutMix") or case.batches_per_window == 1:
+            return make(case.start, case.data, WINDOW, [*THEIRS[name](), *case.retrace()])
+        # Each small batch was mixed alone, so the reference gets the samples as they were mixed.
+        epochs = [tuple(map(torch.cat, zip(*batches, strict=True))) for batches in (mixed.seen[:3], mixed.seen[3:])]
+        reference = make(case.start, case.data, WINDOW, [])
+        loaders = [list(zip(x.split(WINDOW), y.split(WINDOW), strict=True)) for x, y in epochs]
+        return reference.add_cb(theirs.Callback(before_epoch=lambda cb: setattr(cb.dls, "train", loaders[cb.epoch])))
+
+    ours = make(
+        case.model, case.data, WINDOW // case.batches_per_window, [*case.callbacks(WINDOW), *THEIRS[name](), mixed]
+    )
+    tolerance = 3e-2 if name in IN_HALF else 1e-4 if name in IN_FLOAT32 else EXACT
+    run = {"LRFinder": find_then_fit, "GatherPredsCallback": fit_then_predict}.get(name, fit)
+    with patch("fastprogress.fastprogress.ConsoleMasterBar.update_graph", create=True):
+        check(works, ours, make_reference, case.start if works else case.model, tolerance, run)
+
+
+class Network(nn.Module):
+    "From (samples, length, 4) to the same shape."
+
+    def __init__(self, case):
+        super().__init__()
+        self.blocks = nn.Sequential(block(case.norms), block()).double()
+        self.head = WithLogits(4) if case.has_logits else nn.Identity()
+
+    def forward(self, x):
+        return self.head(self.blocks(x.mT).mT)
+
+
+GANS = {
+    "GANTrainer": lambda: {"clip": 0.5, "gen_first": True},
+    "FixedGANSwitcher": lambda: {"switcher": gan.FixedGANSwitcher(n_crit=2)},
+    "AdaptiveGANSwitcher": lambda: {"switcher": gan.AdaptiveGANSwitcher(critic_thresh=0.0)},
+    "GANDiscriminativeLR": lambda: {"cbs": [gan.GANDiscriminativeLR()]},
+}
+
+
+@pytest.mark.parametrize("ours_name", OURS)
+@pytest.mark.parametrize("name", GANS)
+def test_with_a_gan(name, ours_name):
+    case, data = Case([ours_name]), (randn(56, 4, 4), randn(56, 4, 4))
+    start = gan.GANModule(Network(case), Network(case))
+
+    def make(bs, cbs):
+        plain, options = learner(start, data, bs, F.mse_loss), GANS[name]()
+        options["cbs"] = [*cbs, *options.get("cbs", [])]
+        plain.dls.valid = loader(data, WINDOW)  # a GAN validates in training mode
+        networks = plain.model.generator, plain.model.critic
+        learn = gan.GANLearner(plain.dls, *networks, gan._tk_mean, gan._tk_diff, opt_func=OPTIMIZERS["sgd"], **options)
+        learn.logger, learn.metrics = plain.logger, []
+        return learn.remove_cb(theirs.ProgressCallback)
+
+    ours = make(WINDOW // case.batches_per_window, case.callbacks(WINDOW))
+    check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
+
+
+def test_every_row_is_tested():
+    assert {name for name, _ in THEIR_PAIRS} == {*THEIRS, *GANS, "DistributedTrainer"}  # that one on real processes

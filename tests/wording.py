@@ -1,0 +1,95 @@
+"""What each kind of problem must say. Other tests name the kind, with the values that go into the braces."""
+
+import re
+
+import pytest
+
+from fastai_accum import AccumulationWarning
+
+WARNINGS = {
+    "averaging per batch": "Averaging .* for every batch.*after_step",
+    "BatchNorm not finite": "NaN or inf",
+    "BatchNorm on micro-batches": "{} BatchNorm layers? sees? {} samples",
+    "changing tensor": "tensor that changes from one micro-batch",
+    "count in doubt": "in doubt.*n_batches",
+    "coupled loss": "does not add up",
+    "coupling call": "`{}`.*MicroBatch",
+    "graphs pile up": r"learn\.log\.{}.* memory grows",
+    "growth not reached": "at={} was not reached.*{} updates",
+    "idle flag": "{} .* freezes nothing",
+    "layer above fraction": "One layer alone",
+    "loss from a callback": "A callback changes the loss",
+    "mixing too few": "only {} samples",
+    "modules on several processes": "this process's batch only",
+    "needs the large batch": "MicroBatch",
+    "no noise estimate": "GradientNoiseScale gives no estimate",
+    "no part to split": "exact, but nothing is split.*modules of its own",
+    "no targets": "trains nothing",
+    "not converted": "Left as it is.*{}",
+    "not over tokens": "cannot make them weigh the same",
+    "not repeatable": "another result.*global generator",
+    "not settled": "after {} passes",
+    "nothing to freeze": "No BatchNorm layer came with trained statistics",
+    "outputs ran out of memory": "ran out of memory",
+    "outputs too large": "outputs would take .* rescale=f",
+    "packed row": "nothing to split.*AccumulateGradients",
+    "padding matters": "depends on the padding",
+    "parts are compiled": "nothing is split.*outside torch.compile",
+    "rough schedule": "schedule follows",
+    "samples meet": "Samples meet inside",
+    "samples meet across processes": "meet inside 1 .*train on one process",
+    "second backward pass": "backward pass of its own.*MicroBatch",
+    "settings per batch": "optimizer's settings",
+    "stock BatchNorm": "add AccumulateBatchNorm",
+    "text streams": "LMDataLoader",
+    "unproved loss": "rescale=f.*MicroBatch",
+    "warm-up skipped": "warm-up is skipped",
+    "window rounded": "rounded up to {}",
+}
+ERRORS = {
+    "bad budget": "cannot be read as a budget",
+    "bad freeze": "freeze must be True or False",
+    "bad n_tokens": "Give pad_idx, and neither",
+    "bad schedule": "must stay above 0",
+    "bad split": "split must be a function",
+    "callbacks conflict": "cannot work with|cannot split|Two callbacks",
+    "carried state": "carries {}",
+    "DataParallel": r"cannot work with nn\.DataParallel.*distrib_ctx",
+    "general route closed": "rescale=f",
+    "graph held": "^{} still held.*detach",
+    "graph held elsewhere": "global or a closure",
+    "later format": "later fastai_accum",
+    "loading does not fit": "set by loading a batch.*AccumulateGradients",
+    "no batch fits": "Not even one sample fits {}",
+    "no bookmark": "Load the optimizer's state",
+    "no gradient per sample": r"BatchNorm in training mode \({}\).*eval",
+    "no labels": "no labels",
+    "no output layer": "layer",
+    "no time axis": "one target per sequence",
+    "no window": "Add AccumulateGradients",
+    "nothing fits": "Nothing exact fits.*smallest budget",
+    "one sample does not fit": r"One sample needs .* but memory is {}\. Try",
+    "outputs too large": "outputs would take .* rescale=f",
+    "own batch loop": "_do_one_batch",
+    "parts must be named": "modules=",
+    "refused at any size": "(?s)one sample at a time.*CUDNN_STATUS_NOT_SUPPORTED",
+    "state cannot be split": "MicroBatch cannot",
+    "two samples do not fit": "Two samples do not fit .*AccumulateBatchNorm",
+    "uneven loaders": "different lengths",
+    "unknown hooks": "communication hooks",
+    "unknown layout": "split=.*modules=",
+    "unsupported": "{} is not supported",
+    "window below all batches": "each of the {} processes",
+}
+
+
+def _pattern(template, values):
+    return template.format(*(re.escape(str(value)) for value in values))
+
+
+def warns(kind, *values):
+    return pytest.warns(AccumulationWarning, match=_pattern(WARNINGS[kind], values))
+
+
+def refuses(kind, *values, error=ValueError):
+    return pytest.raises(error, match=_pattern(ERRORS[kind], values))
