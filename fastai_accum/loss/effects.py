@@ -8,6 +8,7 @@ __all__ = ['OF_THE_BATCH', 'Instructions', 'read_instructions', 'Effects', 'keep
 # %% ../../nbs/loss/02_effects.ipynb #f4eaf5e0
 import dis
 import functools
+import gc
 import math
 import sys
 from collections import Counter
@@ -121,7 +122,8 @@ class Effects:
         self._set_items: set[tuple[CodeType, int]] = set()  # of tensors
 
     def __enter__(self) -> "Effects":
-        self._is_watching = sys.getprofile() is None
+        self._is_watching, self._collects = sys.getprofile() is None, gc.isenabled()
+        gc.disable()  # the finalisers that a collection runs would pass for this code's doing
         if self._is_watching:
             sys.setprofile(self._note)
         else:
@@ -131,6 +133,8 @@ class Effects:
     def __exit__(self, *_: Any) -> None:
         if self._is_watching:
             sys.setprofile(None)
+        if self._collects:
+            gc.enable()
         self._frames.clear()
         self._filled[0] = []  # one that nobody else holds, to compare with
         holders = {key: sys.getrefcount(self._filled[key]) for key in self._filled}

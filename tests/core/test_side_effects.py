@@ -1,5 +1,6 @@
 """The user's code sees what it would see in plain fastai, and nothing of theirs is copied or put back."""
 
+import gc
 import itertools
 import queue
 import signal
@@ -123,6 +124,18 @@ def test_a_loss_that_needs_much_memory_is_not_shown_the_whole_batch(heavy):
     assert peak() <= 1.05 * peak(whole_loss=False)
 
 
+@pytest.fixture
+def _busy_collector():
+    "It collects all the time, and each time runs code that has a side effect."
+    threshold, phases = gc.get_threshold(), []
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    gc.set_threshold(2, 10**6, 10**6)
+    yield
+    gc.set_threshold(*threshold)
+    gc.callbacks.pop()
+
+
+@pytest.mark.usefixtures("_busy_collector")
 def test_a_loss_without_side_effects_moves_to_one_pass():
     learn, sizes = learner(mlp(), classes(64), 16, BASES["by len"], [MicroBatch(4), SkipValidation()]), []
     learn.model.register_forward_pre_hook(lambda _, xb: sizes.append(len(xb[0])))
