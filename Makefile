@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
 WORKERS ?= auto
-FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation sequences text
+FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation runs sequences text
 
 .PHONY: demo test quick core-alone lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
 
@@ -70,7 +70,7 @@ oldest newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
 	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
-		--editable . accelerate hypothesis ipython peft pytest pytest-xdist timm transformers
+		--editable . accelerate bitsandbytes datasets hypothesis ipython peft pytest pytest-xdist timm torchdata transformers
 	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
 	$(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 

@@ -35,6 +35,7 @@ BENCHMARKS = [
     "rotation",
     "checkpointing",
     "sequences",
+    "long_runs",
 ]
 # Longest first, with the two that take 10 GB apart. The rest follow, and `processes` runs alone at the end.
 FIRST = ["budget", "language_models", "batchnorm_finetune", "batchnorm_unet", "batchnorm_exact", "padded_text"]

@@ -22,6 +22,7 @@ from .growth.surgery import IdentityBlock, widen
 from .hugging_face.learner import hf_learner
 from .logits.output_layer import ChunkOutputLayer
 from .rotation.rotate import RotateLayers
+from .runs.long_runs import Resumable, UpdatesPerEpoch
 from .sequences.bptt import TruncateBPTT
 from .sequences.unrolling import unroll
 from .text import trimming as _trimming  # noqa: F401  serves MicroBatch(pad_idx=…)
@@ -45,9 +46,11 @@ __all__ = [
     "GrowNetwork",
     "IdentityBlock",
     "MicroBatch",
+    "Resumable",
     "RotateLayers",
     "TokenNormalize",
     "TruncateBPTT",
+    "UpdatesPerEpoch",
     "convert_batchnorm",
     "hf_learner",
     "revert_batchnorm",

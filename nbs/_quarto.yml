@@ -26,7 +26,7 @@ website:
       - section: Less memory
         contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
       - section: More tools
-        contents: [hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
+        contents: [runs/long_runs.ipynb, hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
       - section: Guides
         contents: [answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
       - section: The project
@@ -67,6 +67,8 @@ website:
                 contents: "hugging_face/[0-9]*.ipynb"
               - section: logits
                 contents: "logits/[0-9]*.ipynb"
+              - section: runs
+                contents: "runs/[0-9]*.ipynb"
               - section: text
                 contents: "text/[0-9]*.ipynb"
               - growth/surgery.ipynb

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 QUICK_TESTS_PER_FILE = 3
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes asks the hub for a kernel when it is imported
 matplotlib.use("Agg")
 torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 defaults.use_cuda = False
@@ -38,6 +39,7 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="standin", help="the type of device for on_device.py")
+    parser.addoption("--kills", type=int, default=8, help="how many processes each case of test_kills.py kills")
     parser.addoption("--quick", action="store_true", help="one case of each file's first tests that are not slow")
 
 

@@ -1,6 +1,7 @@
 """A small problem on which any of our callbacks can be compared with plain fastai."""
 
 import copy
+import math
 
 import torch
 from support import Retrace, Trained, randn
@@ -16,9 +17,11 @@ from fastai_accum import (
     GradientNoiseScale,
     GrowNetwork,
     MicroBatch,
+    Resumable,
     RotateLayers,
     TokenNormalize,
     TruncateBPTT,
+    UpdatesPerEpoch,
 )
 
 OURS = {
@@ -33,6 +36,8 @@ OURS = {
     "GradientNoiseScale": lambda window: GradientNoiseScale(),
     "ExplainRetainGraph": lambda window: ExplainRetainGraph(),
     "ChunkOutputLayer": lambda window: ChunkOutputLayer(),
+    "UpdatesPerEpoch": lambda window: UpdatesPerEpoch(math.ceil(24 / window)),
+    "Resumable": lambda window: Resumable("run", every=2),
 }
 
 

@@ -33,6 +33,11 @@ class Bookmark:
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.start_epoch = max((first_epoch(cb) for cb in learn.cbs if isinstance(cb, SkipToEpoch)), default=0)
+        if self.start_epoch % 1:
+            raise ValueError(
+                f"start_epoch must be a whole number, not {self.start_epoch}: fastai would skip the whole of that "
+                "epoch. To resume in the middle of one, use Resumable."
+            )
         self._describers: dict[str, Callable[[], Any]] = {}
         self._found: dict[str, Any] = {}
 
@@ -50,9 +55,15 @@ class Bookmark:
         self._describers[name] = describe
         return self._found.get(name)
 
+    def describe(self) -> dict[str, Any]:
+        return {name: describe() for name, describe in self._describers.items()}
+
+    def resume(self, parts: dict[str, Any]) -> None:
+        "From a checkpoint, in place of the optimizer's state."
+        self._found = parts
+
     def write(self) -> None:
         places = _places(self.learn.opt)
         for place in places:
             place.pop(_KEY, None)
-        parts = {name: describe() for name, describe in self._describers.items()}
-        places[0][_KEY] = {"format": _FORMAT, "epochs": self.learn.epoch + 1, "parts": parts}
+        places[0][_KEY] = {"format": _FORMAT, "epochs": self.learn.epoch + 1, "parts": self.describe()}

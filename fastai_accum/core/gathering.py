@@ -124,12 +124,18 @@ class Gathering(Source):
                 runner.show(loss=total([term.times(factor if term.kind == "sum" else 1) for term in terms]))
         return reading.target_weight
 
-    def updates_per_epoch(self, dl: Any) -> int | None:
+    def batches_per_window(self, dl: Any) -> int | None:
         self._planned_dl, self._step = dl, self._step_of(dl)
+        return math.ceil(self.size / self._step) if self._step and not self.has_no_fixed_size else None
+
+    def describe_size(self) -> str | None:
+        return f"{self.unit}={'a schedule' if self.schedule else self.size}"
+
+    def updates_per_epoch(self, dl: Any) -> int | None:
+        if per_window := self.batches_per_window(dl):
+            return math.ceil(batches_in(dl) / per_window)
         if self.has_no_fixed_size:
             return None
-        if self._step:
-            return math.ceil(batches_in(dl) / math.ceil(self.size / self._step))
         if None in (sizes := self.replicas.exchange(listed_batch_sizes(dl))):
             return None
         updates = gathered = 0

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ..batch.rows import Batch
+from .loaders import Place
 from .runner import Runner
 from ..model.outputs import Output
 from ..utils.snapshot import RandomState
@@ -24,6 +25,7 @@ class Averager(Protocol):
     def can_overlap(self, loss: Tensor, parameters: list[Tensor]) -> bool: ...
     def along_with(self, loss: Tensor) -> Tensor: ...
     def finish(self, parameters: list[Tensor], has_overlapped: bool) -> None: ...
+    def settle(self) -> None: ...
 
 # %% ../../nbs/core/05_processes.ipynb #8d8d0ca5
 class Processes:
@@ -40,9 +42,9 @@ class Processes:
     def around_epochs(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def drop_repeats(self, samples: int, told: int | None) -> tuple[int, int | None, bool]:
-        "The learner's batch loses what another process has too. Returns the same two, and whether any lost some."
-        return samples, told, False
+    def drop_repeats(self, samples: int, place: Place) -> tuple[int, int | None, bool]:
+        "The learner's batch loses what another process has too. Gives its samples, its told size, and whether any did."
+        return samples, place.told, False
 
     def validate(self, batch: Batch, run: Callable[[Batch], None], metrics: list[Any]) -> AbstractContextManager[None]:
         "`run` a validation batch. Gives the context for its `after_batch`."

@@ -7,7 +7,7 @@ __all__ = ['Route', 'Router']
 
 # %% ../../nbs/core/02_route.ipynb #3b392477
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fastai.learner import Learner
@@ -42,6 +42,9 @@ class Route:
         return "load smaller batches, or free some memory" if self.obstacle else self.way_in
 
 # %% ../../nbs/core/02_route.ipynb #047c374d
+_AS_BEFORE = "that of a saved run"
+
+
 class Router:
     "Keeps the routes of `learn`. Its methods act on that of training or of validation, whichever is running."
 
@@ -76,6 +79,8 @@ class Router:
         "The user's `code` is first shown a whole batch, if it is new. None if the user has decided."
         if processes > 1 or self._routes[True].is_costly:  # each process would be shown all their samples
             self._set(is_costly=True)
+        if self.current.code == _AS_BEFORE:
+            self._set(code=code)
         if code is not None and (code != (route := self.current).code or route.is_costly):
             is_new = bool(code) and not route.is_costly
             self._set(code=code)
@@ -88,6 +93,14 @@ class Router:
     def close(self, obstacle: str, in_both: bool = False) -> None:
         for is_training in self._routes if in_both else [self._learn.training]:
             self._set(is_training, obstacle=obstacle)
+
+    def describe(self) -> dict[bool, dict[str, Any]]:
+        "Less a route that has met an obstacle, which other memory may not have."
+        routes = {key: route for key, route in self._routes.items() if not route.obstacle}
+        return {key: asdict(route) | {"code": route.code and _AS_BEFORE} for key, route in routes.items()}
+
+    def resume(self, routes: dict[bool, dict[str, Any]]) -> None:
+        self._routes |= {key: Route(**route) for key, route in routes.items()}
 
     def agree(self, replicas: Replicas) -> None:
         "Any process's reason or obstacle is everyone's."

@@ -144,6 +144,28 @@ class Runner:
         self.splitter, self.device = Splitter(self.batchnorm, lambda: self.users_code), device_of(self.learn.model)
         self._rounds_to = cache(partial(rounds_to, self.learn.model))
 
+    def describe(self, options: str) -> dict[str, Any]:
+        "What decides how the next window is cut and summed. A fit that knew less would round otherwise."
+        whole = self.splitter.state.whole
+        return {
+            "options": options,
+            "routes": self.router.describe(),
+            "counts": self.counts.describe(),
+            "whole": {name: whole[module] for name, module in self.learn.model.named_modules() if module in whole},
+            "style": self.findings.style,
+            "kinds": sorted(self.findings.kinds),
+        }
+
+    def resume(self, state: dict[str, Any], options: str) -> None:
+        "Only under the same `options`."
+        if state["options"] == options:
+            self.router.resume(state["routes"])
+            self.counts.resume(state["counts"])
+            self.note(style=state["style"], kinds=frozenset(state["kinds"]))
+            for name, module in self.learn.model.named_modules():
+                if name in state["whole"]:
+                    self.splitter.keep_whole(module, state["whole"][name])
+
     def note(self, **findings: Any) -> None:
         self.findings = replace(self.findings, **findings)
 

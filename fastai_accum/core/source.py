@@ -75,6 +75,18 @@ class Source:
         "None if it cannot be known ahead."
         return batches_in(dl)
 
+    def batches_per_window(self, dl: Any) -> int | None:
+        "In a full one. None if that varies."
+        return 1
+
+    def describe_size(self) -> str | None:
+        "The window's, where the user has given one."
+        return None
+
+    def describe_options(self) -> str:
+        "Those that decide the route."
+        return type(self).__name__
+
     def capacity(self, samples: int, tokens: int) -> float:
         "How many batches of so many samples and tokens would fill this process's part of a window."
         return 1

@@ -88,6 +88,9 @@ class Splitting(Source):
                 "processes are missing: have them meet in the loss function, which sees them all.",
             )
 
+    def describe_options(self) -> str:
+        return f"whole_loss={self.options.whole_loss}, {self.options.demands_general}"
+
     def _named_modules(self) -> list[nn.Module]:
         wanted = self.options.modules
         return [] if wanted is None else called_modules(unwrapped(self.learn.model), wanted)

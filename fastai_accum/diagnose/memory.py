@@ -23,7 +23,7 @@ from ..batch.axes import first_unaligned
 from ..batch.rows import Batch, loaded, take_samples
 from ..checkpointing.activations import CheckpointActivations
 from ..core.attempts import WHAT_TO_TRY
-from ..core.loaders import batch_size
+from ..core.loaders import batch_size, for_dry_run
 from ..core.micro_batch import MicroBatch
 from .footprint import Footprint
 from .gradients import GradientNoiseScale
@@ -204,7 +204,7 @@ def bs_find(
     if memory is None and device.type == "cpu":
         budget = min(budget, int(host_memory() / 2))
     has_batchnorm, dl = bool(batchnorm_layers(self.model)), self.dls.train
-    sizes = range(1 + has_batchnorm, 1 + (getattr(dl, "n", None) or len(dl) * batch.samples))
+    sizes = range(1 + has_batchnorm, 1 + (getattr(dl, "n", None) or len(for_dry_run(self, dl)) * batch.samples))
     if not (size := _largest_batch(self, batch, budget, sizes)):
         if has_batchnorm:
             raise ValueError(

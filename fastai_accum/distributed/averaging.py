@@ -99,6 +99,11 @@ class Averaging:
         for parameter in unused:
             parameter.grad = None  # not zero: fastai's step moves every parameter that has a gradient tensor
 
+    def settle(self) -> None:
+        "Average zeros, for a fit that resumes. The first averaging has other buckets, so it adds in another order."
+        if not any(getattr(module, "sparse", False) for module in self.wrapper.modules()):
+            self.finish([], has_overlapped=False)
+
     def _fill_gaps(self, trained: list[Tensor]) -> list[Tensor]:
         "Give each a gradient of the layout that it has elsewhere. Returns those that no process has used."
         layouts = self.replicas.exchange([None if each.grad is None else each.grad.is_sparse for each in trained])

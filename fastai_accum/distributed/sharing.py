@@ -21,6 +21,7 @@ from torch import Tensor
 from ..batch.axes import Axis, RaggedError, axes_by_size, first_unaligned, readings
 from ..batch.rows import Batch, join_batches
 from ..core.callback import Setup, for_every_learner
+from ..core.loaders import Place
 from ..core.processes import Processes
 from .averaging import averaging_on_demand
 from ..model.outputs import CannotSplit, Output, join_outputs
@@ -125,11 +126,12 @@ class SharedProcesses(Processes):
         with averaging_on_demand(learn.model, replicas) if replicas.count > 1 else nullcontext() as self.averaging:
             yield
 
-    def drop_repeats(self, samples: int, told: int | None) -> tuple[int, int | None, bool]:
-        runner, learn = self.runner, self.runner.learn
+    def drop_repeats(self, samples: int, place: Place) -> tuple[int, int | None, bool]:
+        runner, learn, told = self.runner, self.runner.learn, place.told
         if not runner.batchnorm.lets_replicas_differ:
             return samples, told, False
-        real, has_repeats = real_samples(learn.dl, learn.iter, samples)
+        real, has_repeats = real_samples(learn.dl, place.number, samples)
+        real, has_repeats = real * (not place.is_spare), has_repeats or place.has_spare
         if real == samples:
             return real, told, has_repeats
         counted = readings(learn.xb, learn.yb, samples)[0]

@@ -142,10 +142,13 @@ class GrowNetwork(WindowCallback):
                 "To have all of it, resume from an epoch before the growth.",
             )
 
+    def _change_model(self) -> None:
+        grow_model(self.learn, self._grow)
+
     def _grow_now(self, loop: Loop) -> WarmUp | None:
         learn = self.learn
         old_modules = set(learn.model.modules())
-        with loop.freezer.released(), loop.changing_model():
+        with loop.freezer.released(), loop.changing_model(self):
             new = grow_model(learn, self._grow)
         del self._due[0]
         self.grown_at.append(self._updates)

@@ -8,12 +8,13 @@ __all__ = ['ReadOutputs', 'models_own_loss', 'WeighTokens', 'KeywordLearner', 'h
 # %% ../../nbs/hugging_face/learner.ipynb #cf4831ae
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, cast
 
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from fastai.torch_core import default_device
+from fastai.torch_core import default_device, get_model
 from torch import Tensor, nn
 
 from ..core.callback import Setup, WindowCallback
@@ -28,8 +29,9 @@ from fastai_accum.hugging_face.keywords import (
     with_targets,
 )
 from ..loss.stock import DEFAULT_IGNORE_INDEX
+from ..model.quantised import load_with_scales
 from ..model.wrappers import unwrapped
-from ..utils.attributes import is_a
+from ..utils.attributes import is_a, overridden
 from ..utils.torch_private import hook_registries
 
 # %% ../../nbs/hugging_face/learner.ipynb #3d2e1f5b
@@ -104,6 +106,11 @@ class KeywordLearner(Learner):
     def _with_events(self, *args: Any, **kwargs: Any) -> None:
         with self.taking_keywords():
             cast(Any, super())._with_events(*args, **kwargs)
+
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        model = get_model(self.model)
+        with overridden(model, load_state_dict=partial(load_with_scales, model)):
+            return cast(Any, super()).load(*args, **kwargs)
 
     def per_sample_grads(self, *args: Any, **kwargs: Any) -> Any:
         with self.taking_keywords():

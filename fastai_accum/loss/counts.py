@@ -8,6 +8,7 @@ __all__ = ['CONSTANT', 'SIZED', 'Rule', 'is_number', 'numbers_in', 'calls_behind
 # %% ../../nbs/loss/05_counts.ipynb #b2465c8a
 import math
 import numbers
+import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import combinations
 from typing import Any, Literal, NamedTuple
@@ -81,7 +82,8 @@ class Outline:
         self.sized = list(dict.fromkeys(read.slot for read in tape.reads))
         self.values = [call for call in tape.calls if is_number(call.value) and not call.inputs[0].samples]
         places = ("loop" if call.ends_loop else (call.name, len(numbers_in(call))) for call in self.calls)
-        self.form = hash((*places, *(len(slot.shape) for slot in self.sized), len(self.values)))
+        form = (*places, *(len(slot.shape) for slot in self.sized), len(self.values))
+        self.form = zlib.crc32(repr(form).encode())  # not `hash`, which differs from one process to the next
         self.may_count = tape.may_count_otherwise or any(read.may_be_count for read in tape.reads)
 
     def explained(self, rule: Rule) -> Any:
@@ -173,6 +175,16 @@ class Counts:
         self._options: dict[int, list[list[Rule]]] = {}
         self._settled: set[Hashable] = set()
 
+    def describe(self) -> dict[str, Any]:
+        options = {form: [list(map(tuple, own)) for own in each] for form, each in self._options.items()}
+        return {"options": options, "settled": list(self._settled)}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self._options = {
+            form: [[Rule(*rule) for rule in own] for own in each] for form, each in state["options"].items()
+        }
+        self._settled = set(state["settled"])
+
     def options(self, outline: Outline) -> list[list[Rule]]:
         if outline.form not in self._options:
             self._options[outline.form] = outline.rules()
@@ -183,7 +195,7 @@ class Counts:
 
     @staticmethod
     def _key(outline: Outline) -> Hashable:
-        return outline.form, *(number == 0 for _, number in outline.numbers)  # a zero hides what it multiplies
+        return outline.form, *(bool(number == 0) for _, number in outline.numbers)  # a zero hides what it multiplies
 
     def is_in_doubt(self, outline: Outline) -> bool:
         return self._key(outline) not in self._settled and outline.is_in_doubt(self.rules(outline))

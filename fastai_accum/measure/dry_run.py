@@ -50,9 +50,10 @@ def gradient_callbacks(learn: Learner) -> list[Callback]:
     "The learner's callbacks, less those that count updates, log, save or distribute."
 
     def matters(callback: Callback) -> bool:
+        is_fetched = not getattr(callback, "remove_on_fetch", False)
         if isinstance(callback, WindowCallback | TrainEvalCallback):
-            return True
-        reports = is_a(callback, *_LEFT_OUT) or getattr(callback, "remove_on_fetch", False)
+            return is_fetched
+        reports = is_a(callback, *_LEFT_OUT) or not is_fetched
         return not reports and any(hasattr(callback, event) for event in _GRADIENT_EVENTS)
 
     return [callback for callback in learn.cbs if matters(callback)]

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'KEPT_ON_CLEAR', 'optimized',
            'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now',
-           'distributed_trainer']
+           'distributed_trainer', 'worker_loader']
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #9194eb93
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer
@@ -55,9 +55,9 @@ def split_batch(learn: Any, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...
         return tuple(learn.xb), tuple(learn.yb)
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #48492659
-def first_epoch(skip: Any) -> int:
+def first_epoch(skip: Any) -> float:
     "Of a `SkipToEpoch`."
-    return int(skip._skip_to)
+    return cast(float, skip._skip_to)
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #478dad5c
 def save_now(saver: Any) -> None:
@@ -68,3 +68,8 @@ def save_now(saver: Any) -> None:
 def distributed_trainer(learn: Learner) -> Any:
     "The callback that `distrib_ctx` adds, or None."
     return next((callback for callback in learn.cbs if is_a(callback, "DistributedTrainer")), None)
+
+# %% ../../nbs/utils/03_fastai_private.ipynb #0afcebd2
+def worker_loader(dl: Any) -> Any:
+    "What torch starts the workers from: a torch loader itself, or the stand-in that a fastai loader keeps."
+    return getattr(dl, "__dict__", {}).get("fake_l", dl)

@@ -10,7 +10,7 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
            'is_in_place', 'own_call', 'is_compiled', 'hook_registries', 'count_forward_hooks', 'has_output_hook',
            'has_backward_hook', 'registries', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks',
-           'communication_hooks', 'FunctionMode', 'as_edges']
+           'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -165,6 +165,11 @@ def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:
             "be lost. Upgrade fastai_accum, or use an earlier torch."
         )
     return list(wrapper._comm_hooks)
+
+# %% ../../nbs/utils/01_torch_private.ipynb #b896f7b1
+def has_live_workers(dl: Any) -> bool:
+    "Whether a loader's persistent workers have been started."
+    return isinstance(dl, torch.utils.data.DataLoader) and dl.persistent_workers and dl._iterator is not None
 
 # %% ../../nbs/utils/01_torch_private.ipynb #da857710
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -17,6 +17,9 @@ class Learner:
     splitter: Callable[[nn.Module], Any]
     metrics: Any
     recorder: Any
+    logger: Any
+    path: Any
+    model_dir: Any
     lr: Any
     wd: float | None
     wd_bn_bias: bool

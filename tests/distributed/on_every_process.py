@@ -4,6 +4,7 @@ The reference is plain fastai in one process, on batches that hold every process
 """
 
 import copy
+import itertools
 import os
 from datetime import timedelta
 from functools import partial
@@ -19,6 +20,8 @@ from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.distributed import DistributedDL
 from loss_cases import CASES, COUPLED, PROBLEMS, WEIGHT, info_nce
 from pair_cases import OURS, Case
+from resuming import assert_same, noisy_mlp, on, run, three_epochs
+from streams import Augmented, OneShot, Stream
 from support import (
     EXACT,
     EXACT_FLOAT32,
@@ -32,6 +35,7 @@ from support import (
     classes,
     error,
     learner,
+    loader,
     mlp,
     padded_tokens,
     randn,
@@ -54,9 +58,11 @@ from fastai_accum import (
     GrowNetwork,
     IdentityBlock,
     MicroBatch,
+    Resumable,
     RotateLayers,
     TokenNormalize,
     TruncateBPTT,
+    UpdatesPerEpoch,
 )
 from fastai_accum.model import in_place
 
@@ -725,3 +731,97 @@ def test_hf_learner_shards_a_torch_loader_under_distrib_ctx():
     assert error(ours, reference, model) < EXACT_FLOAT32
     expected = ours.model(**keyword_models.collate(items)).loss.item()
     assert ours.recorder.values[-1][1] == pytest.approx(expected, rel=1e-5)
+
+
+# Long runs
+
+
+def round_by_round(data, bs, per_window, updates):
+    "The large batches that the processes' rounds of a stream make, going round it."
+    return list(itertools.islice(itertools.cycle(loader(data, bs * WORLD * per_window)), updates))
+
+
+@pytest.mark.parametrize("samples", [24, 25, 31])
+@pytest.mark.parametrize("make", [DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize("bs, per_window", [(1, 3), (4, 1)])
+def test_distrib_ctx_shares_out_a_stream(bs, per_window, make, samples):
+    model, data, loss = mlp(), classes(samples), nn.CrossEntropyLoss(weight=WEIGHT)
+    filling = AccumulateGradients(3 * WORLD) if per_window > 1 else MicroBatch(3)
+    ours = learner(model, data, 4, loss, [filling, UpdatesPerEpoch(3)], progress=True)
+    ours.dls.train = make(Stream(list(zip(*data, strict=True))), bs)
+    reference = learner(model, round_by_round(data, bs, per_window, 9), None, loss)
+    with ours.distrib_ctx(cpu=True):
+        ours.fit(2), ours.fit(1)
+    with alone():
+        reference.fit(1)
+    assert error(ours, reference, model) < EXACT
+
+
+def test_distrib_ctx_says_when_the_streams_differ():
+    ours = learner(mlp(), data := classes(24), 4, F.cross_entropy, [UpdatesPerEpoch(2)])
+    ours.dls.train = DataLoader(Stream(list(zip(*data, strict=True))[RANK::WORLD]), 4)
+    with warns("own streams"), ours.distrib_ctx(cpu=True):
+        ours.fit(1)
+
+
+@pytest.mark.parametrize("filling", [lambda: AccumulateGradients(n_batches=WORLD), lambda: MicroBatch(1)])
+def test_streams_of_different_lengths_are_trained_to_their_ends(filling):
+    model, data, counts = mlp(), classes(30), [9, 4, 0][:WORLD]
+    rows = [torch.arange(10 * rank, 10 * rank + count) for rank, count in enumerate(counts)]
+    ours = learner(model, data, 4, F.cross_entropy, [filling(), UpdatesPerEpoch(3)])
+    ours.model = DistributedDataParallel(ours.model)
+    ours.dls.train = DataLoader(OneShot(zip(*(part[rows[RANK]] for part in data), strict=True)), 2)
+    windows = [torch.cat([each[start : start + 2] for each in rows]) for start in range(0, 9, 2)]
+    reference = learner(model, batches_of(data, windows), None, F.cross_entropy)
+    with warns("data ran dry", 5):
+        ours.fit(4)
+    with alone():
+        reference.fit(1)
+    assert error(ours, reference, model) < EXACT
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    dist.broadcast_object_list(paths := [tmp_path], 0)
+    yield paths[0]
+    dist.barrier()
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_resuming_under_distrib_ctx(is_stream, shared_folder):
+    def build():
+        items = list(zip(*(data := classes(50)), strict=True))
+        dl = DataLoader(Stream(items), 2) if is_stream else DataLoader(Augmented(items), 2, shuffle=True)
+        cbs = [AccumulateGradients(4 * WORLD), Resumable("run", 2), *[UpdatesPerEpoch(5)] * is_stream]
+        return on(dl, noisy_mlp(), data, cbs)
+
+    def fit(learn):
+        torch.manual_seed(RANK)
+        with learn.distrib_ctx(cpu=True):
+            learn.fit_one_cycle(2, 0.02), learn.fit(1, 0.01)
+
+    unbroken, _ = run(build, fit, shared_folder / "unbroken")
+    for stop in 4, 6, 6:
+        run(build, fit, shared_folder, stop)
+    assert_same(run(build, fit, shared_folder)[0], unbroken)
+
+
+@pytest.mark.parametrize("damaged", ["__1_0.distcp", ".metadata"])
+def test_a_damaged_part_of_a_checkpoint(damaged, shared_folder):
+    def build():
+        data = classes(48)
+        return wrapped(noisy_mlp(), data, dealt(data, [2] * WORLD), F.cross_entropy, [Resumable("run", 2)])
+
+    unbroken, _ = run(build, three_epochs, shared_folder / "unbroken")
+    run(build, three_epochs, shared_folder, stop=6)
+    if not RANK:
+        (shared_folder / "models/run/fit1-update000004.tensors" / damaged).write_bytes(b"lost")
+    dist.barrier()
+    with warns("damaged checkpoint", "update000004"):
+        assert_same(run(build, three_epochs, shared_folder)[0], unbroken)
+    with alone(), refuses("another run", "number of processes"):
+        run(
+            lambda: learner(noisy_mlp(), classes(8), 8, F.cross_entropy, [Resumable("run")]),
+            three_epochs,
+            shared_folder,
+        )

@@ -251,7 +251,8 @@ def test_with_a_gan(name, ours_name):
         learn.logger, learn.metrics = plain.logger, []
         return learn.remove_cb(theirs.ProgressCallback)
 
-    ours = make(WINDOW // case.batches_per_window, case.callbacks(WINDOW))
+    cbs = [fastai_accum.UpdatesPerEpoch(4)] if ours_name == "UpdatesPerEpoch" else case.callbacks(WINDOW)
+    ours = make(WINDOW // case.batches_per_window, cbs)
     check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
 
 

@@ -10,7 +10,7 @@ import torch
 from fastai.basics import DataLoaders, load_learner
 from stored_files import CALLBACKS, INPUTS, TARGETS, budget_learner, deepen, keyword_learner, new_learner
 
-FOLDERS = sorted((Path(__file__).parents[1] / "stored").iterdir())
+FOLDERS = sorted((Path(__file__).parents[1] / "stored").glob("[0-9]*"))
 
 
 def assert_predicts_as_it_did(learn, folder, name):

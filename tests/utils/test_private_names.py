@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import Learner, SkipToEpoch
 from fastai.callback.tracker import SaveModelCallback
+from fastai.data.load import DataLoader
 from support import classes, learner, mlp
 from torch import nn
 
@@ -143,3 +144,12 @@ def test_fastais_small_ones(tmp_path):
     fastai_private.save_now(learn.save_model)
     assert (tmp_path / "models" / "now.pth").exists() and fastai_private.first_epoch(SkipToEpoch(3)) == 3
     assert {"force_train", "do_wd"} == fastai_private.KEPT_ON_CLEAR
+
+
+def test_where_a_loader_keeps_its_workers():
+    theirs = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+    assert fastai_private.worker_loader(theirs) is theirs and not torch_private.has_live_workers(theirs)
+    iter(theirs)
+    assert torch_private.has_live_workers(theirs)
+    stand_in = fastai_private.worker_loader(DataLoader(range(4), num_workers=0))
+    assert all(hasattr(stand_in, name) for name in ("collate_fn", "worker_init_fn", "generator", "prefetch_factor"))
