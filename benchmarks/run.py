@@ -32,6 +32,7 @@ BENCHMARKS = [
     "batchnorm_exact",
     "batchnorm_cost",
     "processes",
+    "stepping",
     "rotation",
     "checkpointing",
     "sequences",

@@ -25,6 +25,7 @@ from .rotation.rotate import RotateLayers
 from .runs.long_runs import Resumable, UpdatesPerEpoch
 from .sequences.bptt import TruncateBPTT
 from .sequences.unrolling import unroll
+from .stepping.in_backward import StepInBackward
 from .text import trimming as _trimming  # noqa: F401  serves MicroBatch(pad_idx=…)
 from .text.tokens import TokenNormalize
 from .utils.messages import AccumulationWarning
@@ -48,6 +49,7 @@ __all__ = [
     "MicroBatch",
     "Resumable",
     "RotateLayers",
+    "StepInBackward",
     "TokenNormalize",
     "TruncateBPTT",
     "UpdatesPerEpoch",

@@ -19,6 +19,7 @@ from fastai_accum import (
     MicroBatch,
     Resumable,
     RotateLayers,
+    StepInBackward,
     TokenNormalize,
     TruncateBPTT,
     UpdatesPerEpoch,
@@ -38,6 +39,7 @@ OURS = {
     "ChunkOutputLayer": lambda window: ChunkOutputLayer(),
     "UpdatesPerEpoch": lambda window: UpdatesPerEpoch(math.ceil(24 / window)),
     "Resumable": lambda window: Resumable("run", every=2),
+    "StepInBackward": lambda window: StepInBackward(),
 }
 
 

@@ -19,6 +19,8 @@ WARNINGS = {
     "data ran dry": "run dry after {} updates",
     "graphs pile up": r"learn\.log\.{}.* memory grows",
     "growth not reached": "at={} was not reached.*{} updates",
+    "half an update": "middle of an update: {} of {} parameters",
+    "hidden uses": "StepInBackward saves no memory.*use_reentrant=False",
     "idle flag": "{} .* freezes nothing",
     "layer above fraction": "One layer alone",
     "loss from a callback": "A callback changes the loss",
@@ -48,6 +50,7 @@ WARNINGS = {
     "settings per batch": "optimizer's settings",
     "stock BatchNorm": "add AccumulateBatchNorm",
     "text streams": "LMDataLoader",
+    "unchecked optimizer": "could not check that the optimizer",
     "unproved loss": "rescale=f.*MicroBatch",
     "unsaved state": "{} changed during the saved run.*state_dict",
     "unwritten checkpoint": "could not be written.*before it stands",
@@ -70,6 +73,7 @@ ERRORS = {
     "graph held elsewhere": "global or a closure",
     "later format": "later fastai_accum",
     "loading does not fit": "set by loading a batch.*AccumulateGradients",
+    "needs the whole gradient": "StepInBackward cannot work with .*{}",
     "no batch fits": "Not even one sample fits {}",
     "no bookmark": "Load the optimizer's state",
     "no gradient per sample": r"BatchNorm in training mode \({}\).*eval",
@@ -91,6 +95,7 @@ ERRORS = {
     "unknown hooks": "communication hooks",
     "unknown layout": "split=.*modules=",
     "unsupported": "{} is not supported",
+    "weight of another block": "not among its own parameters",
     "window below all batches": "each of the {} processes",
 }
 

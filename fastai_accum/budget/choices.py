@@ -103,6 +103,7 @@ class Freedom:
     size: int | None  # if the user has set it
     cuts: bool
     checkpoints: bool
+    trims: bool  # whether it is the batch that is split, and not the arguments of blocks
 
 # %% ../../nbs/budget/02_choices.ipynb #70b46dd9
 _RECOMPUTING = 1.3  # about what checkpoints multiply the time by
@@ -185,7 +186,9 @@ class Chooser:
         return search if not plain.fits or is_exact or search.seconds() < _WORTH_IT * plain.seconds() else None
 
     def _with_less_padding(self, search: SizeSearch, choice: Choice) -> Choice | None:
-        if not (self.freedom.cuts and search.padding) or (self._has_batchnorm and search.size == search.samples):
+        if not (self.freedom.cuts and self.freedom.trims and search.padding) or (
+            self._has_batchnorm and search.size == search.samples
+        ):
             return None
         pad_idx, shares = search.padding
         sizes = [size for size in even_sizes(search.samples) if min(search.size, FEW + 1) <= size <= search.size]
@@ -249,6 +252,7 @@ def describe(budget: int, choice: Choice, added: dict[str, Callback]) -> BudgetP
         "micro-batch": f"{means.size} of {choice.samples} samples at a time" if means.size else whole,
         "padding": None if means.pad_idx is None else "cut from each micro-batch",
         "logits": "in chunks, for the targets that count" if "ChunkOutputLayer()" in added else None,
+        "gradients": "each block's is freed after its own step" if "StepInBackward()" in added else None,
         "checkpoints": str(len(means.segments)) if means.segments else None,
         "BatchNorm": "taken over the batch, which approximates" if "AccumulateBatchNorm()" in added else None,
         "forecast peak": f"{show_bytes(choice.peak)}, in {choice.cause}",

@@ -13,10 +13,13 @@ from functools import partial
 from types import SimpleNamespace
 from typing import TypeVar
 
+import torch
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
+from fastai.optimizer import OptimWrapper
 from fastcore.basics import noop, patch
+from fastcore.foundation import L
 from torch import nn
 
 from ..batch.rows import Batch, take_samples
@@ -35,17 +38,19 @@ from ..core.micro_batch import MicroBatch
 from ..logits.deferring import output_layer
 from ..logits.output_layer import ChunkOutputLayer
 from ..measure.dry_run import gradient_callbacks
-from ..measure.held import LOADING, bucket_bytes, usable_memory
+from ..measure.held import LOADING, bucket_bytes, optimizer_cost, optimizer_state, usable_memory
 from ..measure.peaks import training_only, ways_to_freeze
 from ..model.in_place import can_be_exchanged
 from ..model.norms import batchnorm_layers, is_accumulating
 from ..model.wrappers import unwrapped
 from ..rotation.rotate import RotateLayers
 from ..sequences.bptt import TruncateBPTT
-from ..utils.attributes import is_a
+from ..stepping.in_backward import StepInBackward, obstacle_in
+from ..stepping.obstacles import steps_separately
+from ..utils.attributes import is_a, swapped
 from ..utils.fastai_private import is_dry_run
 from ..utils.messages import Warnings
-from ..utils.sizes import read_bytes, show_bytes, show_need
+from ..utils.sizes import bytes_in, read_bytes, show_bytes, show_need
 
 # %% ../../nbs/budget/to_budget.ipynb #67070818
 _Kind = TypeVar("_Kind")
@@ -85,16 +90,30 @@ def _has_vocabulary(learn: Learner) -> bool:
     )
     return reads_tokens and layer is not None and layer.out_features >= max(1000, 4 * layer.in_features)
 
+# %% ../../nbs/budget/to_budget.ipynb #c3338aef
+def _may_step_in_backward(learn: Learner) -> bool:
+    users = L([each for each in learn.cbs if not getattr(each, "_is_for_budget", False)])
+    is_taken = any(is_a(each, "StepInBackward", "GradientAccumulation", *StepInBackward._conflicts) for each in users)
+    with swapped(learn, cbs=users):
+        return not (is_taken or batchnorm_layers(learn.model) or obstacle_in(learn)) and bool(steps_separately(learn))
+
 # %% ../../nbs/budget/to_budget.ipynb #b6119fc1
 def _chooser(learn: Learner, on_trial: Callable[[int], None], chunks: Sequence[Callback]) -> Chooser:
     users = _users_callbacks(learn)
     own, is_open = _of_kind(users, MicroBatch), not any(map(_sets_window, users))
     splits = is_open or (own is not None and not own._n_tokens)
-    batchnorm = [AccumulateBatchNorm()] * (splits and _lacks_batchnorm_callback(learn, users))
+    by_blocks = _of_kind([*users, *chunks], StepInBackward) is not None
+    batchnorm = [AccumulateBatchNorm()] * (splits and not by_blocks and _lacks_batchnorm_callback(learn, users))
     return Chooser(
         learn,
         lambda pad_idx: [*users, *[MicroBatch(pad_idx=pad_idx)] * is_open, *batchnorm, *chunks],
-        Freedom(splits, own._size if own else None, is_open, not _of_kind(users, CheckpointActivations)),
+        Freedom(
+            splits,
+            own._size if own else None,
+            is_open,
+            not by_blocks and not _of_kind(users, CheckpointActivations),
+            not by_blocks,
+        ),
         on_trial,
     )
 
@@ -110,13 +129,26 @@ def _to_add(chooser: Chooser, means: Means) -> dict[str, Callback]:
     if means.segments and chooser.profile:
         added["CheckpointActivations()"] = checkpoints = CheckpointActivations()
         checkpoints._placed = checkpoints._adopt(chooser.profile, list(means.segments))
-    if means.size and _lacks_batchnorm_callback(learn, _users_callbacks(learn)):
+    if means.size and chooser.freedom.trims and _lacks_batchnorm_callback(learn, _users_callbacks(learn)):
         added["AccumulateBatchNorm()"] = AccumulateBatchNorm()
     return added
 
 # %% ../../nbs/budget/to_budget.ipynb #bb114990
-def _refusal(chooser: Chooser, budget: int, chunks: Sequence[Callback]) -> str:
-    learn, least = chooser.learn, chooser.least()
+def _other_optimizers(learn: Learner, peak: float) -> Iterator[str]:
+    trained = [each for each in learn.model.parameters() if each.requires_grad]
+    state, size = optimizer_cost(learn).state, bytes_in(trained)
+    eight_bits = 2.04 * sum(each.numel() for each in trained) / max(size, 1)  # two moments, and their scales
+    adafactor = optimizer_state(learn, partial(OptimWrapper, opt=torch.optim.Adafactor))
+    for name, other in {"an 8-bit Adam": eight_bits, "torch's Adafactor": adafactor}.items():
+        if peak < math.inf and (state - other) * size > 0.05 * peak:
+            yield f"With {name} it would be about {show_need(peak - (state - other) * size)}."
+
+
+def _refusal(choosers: list[tuple[Chooser, list[Callback]]], budget: int) -> str:
+    "Each of the `choosers` comes with the callbacks that it adds in any case."
+    lowest = [(chooser.least(), chooser, chunks) for chooser, chunks in choosers]
+    (plain, chooser, _), (least, _, chunks) = lowest[0], min(lowest, key=lambda each: each[0].peak)
+    learn = chooser.learn
     sentences = [
         f"Nothing exact fits {show_bytes(budget)}. The smallest budget that would is {show_need(least.peak)}, "
         f"set by {least.cause}."
@@ -130,11 +162,11 @@ def _refusal(chooser: Chooser, budget: int, chunks: Sequence[Callback]) -> str:
             sentences.append(f"With {name} it would be {show_need(_chooser(learn, noop, chunks).least().peak)}.")
     with suppress(ValueError):  # there is nothing to rotate
         saving = RotateLayers(0.25).forecast(learn)
-        if least.peak < math.inf and not any(is_a(each, "RotateLayers", "GANTrainer") for each in learn.cbs):
+        if plain.peak < math.inf and not any(is_a(each, "RotateLayers", "GANTrainer") for each in learn.cbs):
             sentences.append(
-                f"With RotateLayers(0.25) it would be {show_need(least.peak - saving.full + saving.rotated)}."
+                f"With RotateLayers(0.25) it would be {show_need(plain.peak - saving.full + saving.rotated)}."
             )
-    return " ".join(sentences)
+    return " ".join([*sentences, *_other_optimizers(learn, least.peak)])
 
 # %% ../../nbs/budget/to_budget.ipynb #7c645969
 def _choose(learn: Learner, budget: int, on_trial: Callable[[int], None]) -> tuple[Choice, dict[str, Callback]]:
@@ -144,9 +176,15 @@ def _choose(learn: Learner, budget: int, on_trial: Callable[[int], None]) -> tup
     choice = (chooser := _chooser(learn, on_trial, chunks)).choose(budget)
     if chunks and chunks[0].found.steps_aside:
         choice = (chooser := _chooser(learn, on_trial, chunks := [])).choose(budget)
+    added: dict[str, Callback] = {"ChunkOutputLayer()": ChunkOutputLayer()} if chunks else {}
+    tried: list[tuple[Chooser, list[Callback]]] = [(chooser, [*chunks])]
+    if choice is None and _may_step_in_backward(learn):
+        more: list[Callback] = [*chunks, StepInBackward()]
+        tried.append((chooser := _chooser(learn, on_trial, more), more))
+        choice, added["StepInBackward()"] = chooser.choose(budget), StepInBackward()
     if choice is None:
-        raise ValueError(_refusal(chooser, budget, chunks))
-    return choice, _to_add(chooser, choice.means) | ({"ChunkOutputLayer()": ChunkOutputLayer()} if chunks else {})
+        raise ValueError(_refusal(tried, budget))
+    return choice, _to_add(chooser, choice.means) | added
 
 # %% ../../nbs/budget/to_budget.ipynb #75b3975e
 def _need(learn: Learner) -> Hashable:
@@ -210,7 +248,9 @@ class WithinBudget(WindowCallback):
             return Setup()
         sizing = partial(BudgetSizing, budget=self.plan.budget, planned=splitting._size or self.plan.size or math.inf)
         # A batch that is whole now may have to be split later. Until then, BatchNorm computes as it always does.
-        is_standing_by = is_fit and not _of_kind(learn.cbs, AccumulateBatchNorm)
+        is_standing_by = is_fit and not any(
+            isinstance(each, AccumulateBatchNorm | StepInBackward) for each in learn.cbs
+        )
         return sized_by(learn, sizing) + Setup(
             batchnorm=partial(WindowBatchNorm, BatchNormOptions(converts=True)) if is_standing_by else None,
             contexts=(partial(self._following, is_standing_by and _lacks_batchnorm_callback(learn, ())),),

@@ -20,6 +20,7 @@ class AccumulateGradients(WindowCallback):
     "Gather the loader's batches into windows, and make the update that each window would give as one batch."
 
     _fills = True
+    _needs_whole_gradient = "no gradient is final before the last batch. Load the large batch, and use MicroBatch()."
 
     def __init__(
         self,

@@ -272,7 +272,11 @@ class Attempts:
         runner = self.runner
         stands_in = bool(runner.users_code) and not is_dry_run(runner.learn)
         hooks = HeldHooks(list(runner.learn.model.parameters()))
-        with self.replicas.alone(), swapped(runner, is_standing_in=stands_in, has_touched=None), hooks.held_back():
+        with (
+            self.replicas.alone(),
+            swapped(runner, is_trial=True, is_standing_in=stands_in, has_touched=None),
+            hooks.held_back(),
+        ):
             setback = self._try(lambda size: kept.append(trial(size)), size, may_shrink=True)
         self._start_again()
         if setback == "redo":

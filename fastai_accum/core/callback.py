@@ -25,7 +25,7 @@ from .objective import Objective, Rescale
 from .processes import Processes
 from .recording import Recording
 from .runner import Runner
-from .source import Chunking, Source, SourceOptions
+from .source import Blocks, Chunking, Source, SourceOptions
 from ..loss.terms import Count
 from ..model.norms import Norms
 from ..utils.attributes import is_a, swapped
@@ -43,6 +43,7 @@ class Setup:
     sizing: MakeSizing | None = None
     grouping: Callable[[Runner], Grouping] = Grouping
     chunking: Callable[[Runner], Chunking] | None = None
+    blocks: Blocks | None = None
     read: Read | None = None
     epochs: Callable[[Loop], Epochs] | None = None
     per_update: tuple[str, ...] = ()  # more of fastai's callbacks that are to count updates
@@ -74,7 +75,7 @@ class Setup:
         )
         chunking = self.chunking(runner) if self.chunking else None
         source = (self.source or Source)(
-            runner, SourceOptions(self.processes(runner), chunking, self.sizing, self.grouping)
+            runner, SourceOptions(self.processes(runner), chunking, self.sizing, self.grouping, self.blocks)
         )
         recording = Recording(runner, self.shown_weight)
         return Loop(source, recording, self.contexts, self.on_model, self.read, self.epochs, is_fit, uses_window)
@@ -180,6 +181,8 @@ class WindowCallback(Callback):
 
     _uses_window = True
     _is_for_budget = False  # whether `to_budget` has added it
+    _needs_whole_gradient = ""  # if it does, the reason and the fix
+    _frees_gradients = False
     _conflicts: tuple[str, ...] = ()  # the names of fastai's callbacks that it is refused with
 
     @property

@@ -49,6 +49,7 @@ class Freezer:
     def __init__(self, learn: Learner) -> None:
         self.learn = learn
         self.frozen: set[Tensor] = set()
+        self.stilled: set[Tensor] = set()  # all whose gradient it has taken away, until someone empties this
         self._reasons: dict[str, set[Tensor]] = {}
 
     @property
@@ -66,6 +67,7 @@ class Freezer:
         for parameter in held - self.frozen:
             # None, not zero: fastai's step moves every parameter that has a gradient tensor.
             parameter.grad = None
+            self.stilled.add(parameter)
             if parameter in slow:  # Lookahead would pull it back
                 slow[parameter].copy_(parameter.detach())
             if parameter.requires_grad:

@@ -135,7 +135,8 @@ class Runner:
         self.autocast: torch.dtype | None = None  # as the callbacks left it after `before_batch`
         self._prepared: Attributes = []  # of the batch that is shown
         self.sees_small_batches = True  # whether `before_batch` fires for each micro-batch
-        self.is_standing_in = False  # for the user's loss and callbacks, in a trial of memory
+        self.is_trial = False  # of memory, which will be taken back
+        self.is_standing_in = False  # for the user's loss and callbacks, in such a trial
         self.has_touched: str | None = None  # what their code has done with this batch, that would show if repeated
         self.forget_model()
 

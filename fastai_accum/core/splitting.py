@@ -71,6 +71,7 @@ class Splitting(Source):
     def __init__(self, runner: Runner, given: SourceOptions, options: SplitOptions) -> None:
         super().__init__(runner, given)
         self.options, self.splits = options, True
+        self._demand = options.demands_general or ("the model runs block by block" if given.blocks else None)
         self.grouping = self._in_order = Grouping(runner)
         self._sizings: dict[tuple[bool, bool], Sizing] = {}  # for training or not, and for the general route or not
         self._parts = Parts(runner, [], may_go_general=True)
@@ -89,10 +90,12 @@ class Splitting(Source):
             )
 
     def describe_options(self) -> str:
-        return f"whole_loss={self.options.whole_loss}, {self.options.demands_general}"
+        return f"whole_loss={self.options.whole_loss}, {self._demand}"
 
     def _named_modules(self) -> list[nn.Module]:
         wanted = self.options.modules
+        if wanted is None and self.given.blocks:
+            return self.given.blocks(unwrapped(self.learn.model))
         return [] if wanted is None else called_modules(unwrapped(self.learn.model), wanted)
 
     def attached(self) -> AbstractContextManager[None]:
@@ -100,7 +103,7 @@ class Splitting(Source):
         self._parts = Parts(self.runner, self._named_modules(), may_go_general=options.whole_loss is not False)
         self._cores = recurrent_cores(self.learn.model)
         self.grouping, self._sizings = self.given.grouping(runner), {}
-        runner.router.offer(options.demands_general)
+        runner.router.offer(self._demand)
         runner.splitter.begin_attempt(options.size or (2 if options.is_limited else None))
         return self._parts.attached()
 
@@ -167,7 +170,7 @@ class Splitting(Source):
             whole,
             self._sizing,
             start_again,
-            may_leave_general=not (options.demands_general or self._cuts_inputs_alone),
+            may_leave_general=not (self._demand or self._cuts_inputs_alone),
         )
         try:
             return attempts.run(partial(work, large, False), partial(work, large, True))

@@ -108,6 +108,8 @@ def _squared_length(gradient: Tensor) -> Tensor:
 class GradientNoiseScale(WindowCallback):
     "Estimate the gradient noise scale, in samples, from each window of two or more micro-batches."
 
+    _needs_whole_gradient = "it measures each micro-batch's gradient. Leave one of the two out."
+
     def __init__(
         self,
         smoothing: float = 0.95,  # How much of the earlier windows each estimate keeps; 1 averages them all

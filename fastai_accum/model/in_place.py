@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..utils.attributes import is_a, overridden
+from ..utils.code import is_ours
 from ..utils.devices import autocast_dtype
 from ..utils.graphs import TrueGradient
 from fastai_accum.utils.torch_private import (
@@ -38,7 +39,8 @@ def _destination(weight: Tensor) -> Tensor | None:
     "The weight's `.grad`, if all that autograd would do with a gradient is to add it there."
     is_plain = weight.is_leaf and backward_fills_grad() and not torch.is_grad_enabled()
     with DisableTorchFunction(), torch.enable_grad():
-        if not is_plain or any(gradient_hooks(weight)) or any(accumulator_hooks(weight)):
+        on_node = (hook for hooks in accumulator_hooks(weight) for hook in hooks.values())
+        if not is_plain or any(gradient_hooks(weight)) or not all(map(is_ours, on_node)):
             return None
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)

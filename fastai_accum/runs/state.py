@@ -9,10 +9,11 @@ __all__ = ['Weights', 'describe_optimizer', 'resume_optimizer', 'by_name', 'chec
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, event
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 
 from ..core.callback import WindowCallback
 from ..core.loop import Loop
+from ..loss.effects import read_instructions
 from ..model.quantised import load_with_scales
 from ..model.wrappers import unwrapped
 from .loader_pass import has_state
@@ -162,10 +164,19 @@ def _set_attribute(owner: Any, name: str, value: Any) -> None:
         vars(owner)[name] = value
 
 # %% ../../nbs/runs/06_state.ipynb #6ae693c4
+def _shapes_training(callback: Callback) -> bool:
+    handlers = [getattr(callback, name, None) for name in dir(event) if not name.startswith("_")]
+    return bool(Mentioned(*handlers).names & _SHAPES_TRAINING)
+
+
 def _marks(owner: Any) -> dict[str, Any]:
     "Of the numbers, tensors and modules that an object of the user's holds."
     kinds = (int, float, Tensor, nn.Module)
     held = {name: each for name, each in getattr(owner, "__dict__", {}).items() if isinstance(each, kinds)}
+    if not isinstance(owner, Callback):  # a loss often leaves its latest terms on itself, and never reads them
+        functions = Mentioned(owner).of_type(FunctionType)
+        carried = {name for each in functions for name in read_instructions(each.__code__).carried}
+        held = {name: each for name, each in held.items() if name in carried}
     return {
         name: fingerprint([*each.parameters()][:1] if isinstance(each, nn.Module) else each)
         for name, each in held.items()
@@ -214,9 +225,7 @@ class Objects:
     def _users(self) -> dict[str, Any]:
         "Those without a `state_dict` whose code may shape the training."
         callbacks = [each for each in self.learn.cbs if not (_is_fastais_or_ours(each) or has_state(each))]
-        codes = [(each, *filter(callable, (vars(type(each)) | vars(each)).values())) for each in callbacks]
-        shaping = [each for each, *code in codes if Mentioned(*set(code) - {self.learn}).names & _SHAPES_TRAINING]
-        return by_name([*shaping, self.learn.loss_func])
+        return by_name([*filter(_shapes_training, callbacks), self.learn.loss_func])
 
     def describe(self) -> dict[str, Any]:
         "Encoded."

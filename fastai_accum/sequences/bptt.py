@@ -78,6 +78,8 @@ class _Chunks(NamedTuple):
 class TruncateBPTT(WindowCallback):
     "Cut each training batch along time, and carry the model's state across the cuts without its gradient."
 
+    _needs_whole_gradient = "no gradient is final before the last chunk. Leave one of the two out."
+
     def __init__(
         self,
         chunk: int,  # Time steps at once, which is also how far the gradient reaches back

@@ -37,7 +37,7 @@ def leaves_behind(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list(dict.fromkeys(node.variable for node in nodes if hasattr(node, "variable")))
 
 # %% ../../nbs/utils/09_graphs.ipynb #b96ded79
-def may_go_backward_itself(node: Any, known: type) -> bool:
+def may_go_backward_itself(node: Any, known: type | tuple[type, ...]) -> bool:
     "As a reentrant checkpoint does. Any custom Function might, but for the `known` kind."
     return isinstance(node, BackwardCFunction) and not issubclass(function_of(node), known)
 

@@ -310,6 +310,10 @@ def test_every_callback_under_distrib_ctx(name):
     ours = learner(case.model, case.data, 2, F.mse_loss, case.callbacks(4 * WORLD))
     reference = reference_for(case.start, case.data, steps, case.batches_per_window, F.mse_loss, case.retrace())
     with ours.distrib_ctx(cpu=True):
+        if name == "StepInBackward":
+            with refuses("needs the whole gradient", "several processes"):
+                ours.fit(1)
+            return
         train(ours, reference)
     assert error(ours, reference, case.start) < EXACT
 

@@ -1,15 +1,16 @@
 """Adapters on a frozen or quantised base: `learn.save`, `learn.load` and `Resumable`."""
 
+import datasets
 import peft
 import pytest
 import torch
 from fastai.basics import Adam, set_seed
-from keyword_models import llama, quiet, task, torch_loader
+from keyword_models import collate, llama, ours, quiet, task, torch_loader
 from resuming import check_resuming
 from support import weights
 from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
-from fastai_accum import MicroBatch, Resumable, hf_learner
+from fastai_accum import AccumulateGradients, MicroBatch, Resumable, UpdatesPerEpoch, hf_learner
 
 BASES = {
     "float": None,
@@ -49,6 +50,17 @@ def test_save_and_load(base):
         learn.dls.train.rng.seed(1)
         learn.fit(1, 0.01)
     assert torch.equal(weights(first.model), weights(second.model))
+
+
+def test_resuming_on_a_stream_of_datasets():
+    def build():
+        model, items = task("LoRA")
+        rows = datasets.Dataset.from_dict({"index": range(len(items))}).to_iterable_dataset(3)
+        dl = torch.utils.data.DataLoader(rows, 2, collate_fn=lambda rows: collate([items[r["index"]] for r in rows]))
+        cbs = [AccumulateGradients(n_tokens=20), UpdatesPerEpoch(4), Resumable("run", 2)]
+        return ours(model, dl, cbs, torch_loader(items[:4]))
+
+    check_resuming(build, stops=[4, 4, 4])
 
 
 @pytest.mark.parametrize("base", ["float", "4 bits", "8 bits"])

@@ -167,6 +167,32 @@ def test_one_without_is_named():
         resumed_pair(lambda: simple(Average()), stops=[8])
 
 
+class Reporting:
+    latest = 0.0
+
+    def __call__(self, pred, target):
+        self.latest = F.cross_entropy(pred, target)
+        return self.latest
+
+
+class Annealed:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, pred, target):
+        self.calls += 1
+        return F.cross_entropy(pred, target) / self.calls
+
+
+def test_so_is_a_loss_that_counts_but_not_one_that_reports():
+    def train(learn):
+        learn.fit(1), learn.fit(2)
+
+    check_resuming(partial(simple, loss=Reporting()), train, stops=[8])
+    with warns("unsaved state", "Annealed.calls"):
+        resumed_pair(partial(simple, loss=Annealed()), train, stops=[8])
+
+
 def test_a_callback_that_only_counts_is_left_alone():
     class Count(Callback):
         steps = 0

@@ -118,6 +118,10 @@ def assert_alike(ours, make_reference, start, tolerance=CLOSE):
 
 
 REFUSED = [{"AccumulateGradients", "MicroBatch"}, {"MicroBatch", "TruncateBPTT"}]
+REFUSED += [
+    {"StepInBackward", other}
+    for other in ("AccumulateGradients", "AccumulateBatchNorm", "TruncateBPTT", "GradientNoiseScale")
+]
 SETS = [names for count in (1, 2) for names in combinations(OURS, count) if set(names) not in REFUSED]
 
 
