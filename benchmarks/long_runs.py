@@ -6,7 +6,8 @@
   that a torch sampler gives up one by one.
 - The checkpoint is of distilgpt2 with a LoRA adapter of rank 8, under Adam.
 - The cost between saves is the median time of an update of a small CNN on 28×28 images, in batches of 64. Fits of 30
-  updates with and without `Resumable` take turns; 21 rounds.
+  updates with and without `Resumable` take turns; 21 rounds. That is too noisy to show a hundredth, so the time that is
+  added is also taken on a model of six weights, and given as a share of the CNN's update.
 """
 
 import contextlib
@@ -83,17 +84,22 @@ def checkpoint_size(path: str) -> list[str]:
     ]
 
 
-def cost_between_saves(others: Callable[[], list[Callback]]) -> str:
-    def fit(saves: bool) -> float:
+def cost_between_saves(others: Callable[[], list[Callback]]) -> list[str]:
+    def fit(model: nn.Module, data: Any, saves: bool) -> float:
         times, cbs = [], [*others(), *[Resumable("run", every="1h")] * saves]
         with tempfile.TemporaryDirectory() as path:
-            learn = quiet_learner(small_cnn(), loader(data, 64), F.cross_entropy, cbs, path=path)
+            learn = quiet_learner(model, data, F.cross_entropy, cbs, path=path)
             learn.fit(1, cbs=Callback(after_step=lambda _: times.append(now())))
         return statistics.median(later - earlier for earlier, later in pairwise(times))
 
-    data = noise_images(30 * 64, (1, 28, 28))
-    rounds = [{saves: fit(saves) for saves in (True, False)[:: (-1) ** turn]} for turn in range(21)]
-    return ratio(*([each[saves] for each in rounds] for saves in (True, False)))
+    def in_turns(model: nn.Module, data: Any) -> list[list[float]]:
+        rounds = [{saves: fit(model, data, saves) for saves in (True, False)[:: (-1) ** turn]} for turn in range(21)]
+        return [[each[saves] for each in rounds] for saves in (True, False)]
+
+    real = in_turns(small_cnn(), loader(noise_images(30 * 64, (1, 28, 28)), 64))
+    tiny = in_turns(nn.Linear(2, 2), [(torch.randn(64, 2), torch.randint(2, (64,)))] * 100)
+    added = statistics.median(ours - plain for ours, plain in zip(*tiny, strict=True))
+    return [ratio(*real), f"{1e6 * added:+.0f} µs", f"{added / statistics.median(real[1]):+.1%}"]
 
 
 def run() -> list[str]:
@@ -107,11 +113,11 @@ def run() -> list[str]:
         times = [[name, *time_to_resume(make, f"{path}/{index}")] for index, (name, make) in enumerate(loaders.items())]
         size = checkpoint_size(path)
     costs = [
-        ["alone", cost_between_saves(list)],
-        ["with `MicroBatch(16)`", cost_between_saves(lambda: [MicroBatch(16)])],
+        ["alone", *cost_between_saves(list)],
+        ["with `MicroBatch(16)`", *cost_between_saves(lambda: [MicroBatch(16)])],
     ]
     return [
         table(["time to resume", "at update 100", "at update 10,000", "ratio"], times),
         table(["model", "adapter and optimizer state", "checkpoint", "ratio"], [size]),
-        table(["`Resumable` between saves", "time of an update, over that without it"], costs),
+        table(["`Resumable` between saves", "time of an update, over that without it", "added", "as a share"], costs),
     ]

@@ -2,7 +2,8 @@
 
 A Llama of 16 blocks of width 512, with 4,000 words and a tied head, in float32. A window is 8 micro-batches of one row
 of 32 tokens. The peak is the weights plus what torch's profiler saw in a whole fit of two updates. The error is that of
-one update under SGD, against plain fastai on the real batch. The time is of a whole fit of three updates; 5 rounds.
+one update under SGD, against plain fastai on the real batch. Times are under Adam, in 5 rounds: of the second and third
+update, and of the whole fit of three, whose first update also examines the model.
 """
 
 import copy
@@ -11,8 +12,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from common import DEVICE, interleaved, megabytes, profiled_peak, quiet_learner, ratio, table
-from fastai.basics import SGD, Adam, noop
+from common import DEVICE, interleaved, megabytes, now, profiled_peak, quiet_learner, ratio, table
+from fastai.basics import SGD, Adam, Callback, noop
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.training import GradientClip
 from torch import nn
@@ -58,9 +59,21 @@ def run() -> list[str]:
         "with `StepInBackward`": lambda: [StepInBackward()],
         "and `GradientClip`": lambda: [StepInBackward(), GradientClip()],
     }
-    seconds = interleaved({name: partial(ours(make, Adam, 3).fit, 1, 1e-4) for name, make in ways.items()}, 5)
+    steps: dict[str, list[float]] = {name: [] for name in ways}
+    learners = {name: ours(make, Adam, 3) for name, make in ways.items()}
+    for name, learn in learners.items():
+        learn.add_cb(Callback(after_step=lambda _, own=steps[name]: own.append(now())))
+    fits = interleaved({name: partial(learn.fit, 1, 1e-4) for name, learn in learners.items()}, 5, warm_up=False)
+    later = {name: [end - first for first, end in zip(own[::3], own[2::3], strict=True)] for name, own in steps.items()}
     rows = [
-        [name, error(make), peak(make, SGD), peak(make, Adam), ratio(seconds[name], seconds["`MicroBatch(1)`"])]
+        [
+            name,
+            error(make),
+            peak(make, SGD),
+            peak(make, Adam),
+            *(ratio(each[name], each["`MicroBatch(1)`"]) for each in (later, fits)),
+        ]
         for name, make in ways.items()
     ]
-    return [table([f"weights of {megabytes(size)}", "error", "peak, SGD", "peak, Adam", "time, Adam"], rows)]
+    header = [f"weights of {megabytes(size)}", "error", "peak, SGD", "peak, Adam", "time of an update", "of the fit"]
+    return [table(header, rows)]

@@ -228,7 +228,7 @@ class SavedEpochs(CountedEpochs):
                 if name.is_end
                 else f"goes on after {plural(name.updates, 'update')}"
             )
-            print(f"Fit {name.fit} of {self._folder.path} {done}.")
+            print(f"Resumable({self._folder.path.name!r}): fit {name.fit} {done}.")
         if "recorder" in vars(learn) and not any(isinstance(each, CSVLogger) and each.append for each in learn.cbs):
             for epoch, values in enumerate(learn.recorder.values):
                 learn.logger([epoch, *values, *[""] * learn.recorder.add_time])
