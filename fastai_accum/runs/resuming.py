@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from fastai.callback.core import CancelFitException
 from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.schedule import ParamScheduler
@@ -160,7 +161,7 @@ class SavedEpochs(CountedEpochs):
         self.loop.changes = [by_name(self.learn.cbs).get(name) for name in self._shared["changes"]]
         for callback in self.loop.changes * (not self._weights.has_layout_of(self._shared["weights"])):
             callback._change_model()
-        self._shared = self._decoded(self._shared)
+        self._shared["weights"] = decode(self._shared["weights"], torch.device("cpu"))  # a second copy may not fit
         self._weights.resume(self._shared["weights"])
         self._resume_optimizer()
         self.loop.bookmark.resume(self._decoded(self._own["bookmark"]))

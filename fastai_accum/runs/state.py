@@ -17,6 +17,7 @@ from fastai.callback.core import Callback, event
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner, Recorder
+from fastai.optimizer import OptimWrapper
 from torch import Tensor, nn
 
 from ..core.callback import WindowCallback
@@ -108,8 +109,12 @@ def describe_optimizer(loop: Loop) -> dict[str, Any]:
 
 # %% ../../nbs/runs/06_state.ipynb #91b809c6
 def resume_optimizer(loop: Loop, saved: dict[str, Any]) -> None:
+    "`saved` is still encoded."
     opt, parameters = loop.learn.opt, _parameters(loop.learn)
-    opt.load_state_dict(dict(saved["state"]))  # Lookahead takes entries out
+    opt.clear_state()  # two may not fit
+    # torch's optimizers move each tensor to its parameter themselves.
+    device = torch.device("cpu") if isinstance(opt, OptimWrapper) else parameters[0].device
+    opt.load_state_dict(decode(saved["state"], device))
     opt.frozen_idx = saved["frozen_idx"]
     with loop.freezer.released():
         for parameter, trains in zip(parameters, saved["trains"], strict=True):

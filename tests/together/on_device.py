@@ -13,12 +13,13 @@ import keyword_models
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Adam, Callback, CrossEntropyLossFlat, accuracy, load_learner
+from fastai.basics import Adam, Callback, CrossEntropyLossFlat, OptimWrapper, accuracy, load_learner
 from fastai.callback.mixup import MixUp
 from fastai.callback.training import GradientClip
 from fastcore.basics import defaults
 from loss_cases import CASES, COUPLED, PROBLEMS
 from pair_cases import OURS, Case
+from resuming import noisy_mlp, resumed_pair
 from support import (
     ClassesFirst,
     CpuMixedPrecision,
@@ -44,6 +45,7 @@ from fastai_accum import (
     GradientNoiseScale,
     GrowNetwork,
     MicroBatch,
+    Resumable,
     RotateLayers,
     TokenNormalize,
     unroll,
@@ -133,6 +135,18 @@ def test_every_callback_and_pair(names, is_general, on_device):
     cbs = [MicroBatch(3, whole_loss=True) if is_general and type(cb) is MicroBatch else cb for cb in case.callbacks(16)]
     ours = on_device(case.model, case.data, 16 // case.batches_per_window, F.mse_loss, cbs)
     assert_alike(ours, lambda: learner(case.start, case.data, 16, F.mse_loss, case.retrace()), case.start)
+
+
+@fillings
+@pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)])
+def test_resuming_with_the_devices_random_state(opt, bs, filling, on_device, device):
+    def build():
+        torch.get_device_module(device).set_rng_state(random_state, device)
+        return on_device(noisy_mlp(), classes(64), bs, F.cross_entropy, [filling(), Resumable("run", 2)], opt=opt)
+
+    random_state = torch.get_device_module(device).get_rng_state(device)
+    unbroken, resumed = resumed_pair(build, stops=[4, 4])
+    assert torch.equal(weights(unbroken.model).cpu(), weights(resumed.model).cpu())
 
 
 @fillings
