@@ -307,7 +307,7 @@ def test_distrib_ctx_with_repeats_and_a_short_last_window(bs, per_window, sample
 @pytest.mark.parametrize("name", OURS)
 def test_every_callback_under_distrib_ctx(name):
     case, steps = Case([name]), sharded_steps(24, 2, False)
-    ours = learner(case.model, case.data, 2, F.mse_loss, case.callbacks(4 * WORLD))
+    ours = learner(case.model, case.data, 2, F.mse_loss, case.callbacks(2 * WORLD * case.batches_per_window))
     reference = reference_for(case.start, case.data, steps, case.batches_per_window, F.mse_loss, case.retrace())
     with ours.distrib_ctx(cpu=True):
         if name == "StepInBackward":
