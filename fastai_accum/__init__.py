@@ -17,6 +17,7 @@ from .diagnose import memory as _memory  # noqa: F401  adds Learner.memory_repor
 from .diagnose.explain import ExplainRetainGraph
 from .diagnose.gradients import GradientNoiseScale
 from .distributed import sharing as _sharing  # noqa: F401  has fits share their windows among processes
+from .distributed import to_sharded as _to_sharded  # noqa: F401  adds Learner.to_sharded
 from .growth.grow import GrowNetwork
 from .growth.surgery import IdentityBlock, widen
 from .hugging_face.learner import hf_learner

@@ -33,6 +33,7 @@ class AccumulateBatchNorm(WindowCallback):
     "Have the model's BatchNorm layers take their statistics over each window."
 
     _conflicts = ("ParallelTrainer",)
+    _needs_whole_model = "its layers take passes of their own. Freeze them with BnFreeze, or use distrib_ctx."
     _needs_whole_gradient = "its layers learn from the backward pass. Freeze them with BnFreeze, or leave one out."
     _freeze = False  # for exports that lack it
     _new_layers: tuple[nn.Module, ...] = ()  # an export takes these along

@@ -331,8 +331,8 @@ def previewing(loop: Loop) -> AbstractContextManager[Listener]:
 # %% ../../nbs/batchnorm/03_passes.ipynb #a902d9ec
 @contextmanager
 def _resuming(loop: Loop) -> Iterator[None]:
-    norms = cast(WindowBatchNorm, loop.runner.batchnorm)
-    if loop.uses_window and (state := loop.bookmark.keep("batchnorm", norms.describe)):
+    norms = loop.runner.batchnorm if loop.uses_window else None
+    if isinstance(norms, WindowBatchNorm) and (state := loop.bookmark.keep("batchnorm", norms.describe)):
         norms.resume(state)
     yield
 

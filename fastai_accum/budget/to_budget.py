@@ -9,11 +9,13 @@ __all__ = ['WithinBudget']
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner
@@ -27,6 +29,7 @@ from ..batchnorm.accumulate_batchnorm import AccumulateBatchNorm
 from ..batchnorm.passes import WindowBatchNorm
 from ..batchnorm.settling import BatchNormOptions
 from .choices import BudgetPlan, Choice, Chooser, Freedom, Means, describe, planning_bar, show_plan
+from .sharded import choose_in_step, peak_by_processes
 from .sizing import ADVICE, BudgetSizing, sized_by
 from ..checkpointing.activations import CheckpointActivations
 from ..checkpointing.placement import Profile, checkpointed
@@ -42,7 +45,8 @@ from ..measure.held import LOADING, bucket_bytes, optimizer_cost, optimizer_stat
 from ..measure.peaks import training_only, ways_to_freeze
 from ..model.in_place import can_be_exchanged
 from ..model.norms import batchnorm_layers, is_accumulating
-from ..model.wrappers import unwrapped
+from ..model.shards import own_parameters
+from ..model.wrappers import is_fully_sharded, unwrapped
 from ..rotation.rotate import RotateLayers
 from ..sequences.bptt import TruncateBPTT
 from ..stepping.in_backward import StepInBackward, obstacle_in
@@ -144,15 +148,26 @@ def _other_optimizers(learn: Learner, peak: float) -> Iterator[str]:
             yield f"With {name} it would be about {show_need(peak - (state - other) * size)}."
 
 
+def _more_processes(learn: Learner, peak: float, least: float) -> Iterator[str]:
+    now = dist.get_world_size() if is_fully_sharded(learn.model) else 1
+    forecast = peak_by_processes(learn, peak)
+    for count in [each for each in (2 * now, 8 * now) if forecast(each) < 0.95 * least]:
+        yield f"With to_sharded on {count} processes it would be about {show_need(forecast(count))} for each."
+
+
+def _nothing_fits(budget: int, least: Choice) -> str:
+    return (
+        f"Nothing exact fits {show_bytes(budget)}. The smallest budget that would is {show_need(least.peak)}, "
+        f"set by {least.cause}."
+    )
+
+
 def _refusal(choosers: list[tuple[Chooser, list[Callback]]], budget: int) -> str:
     "Each of the `choosers` comes with the callbacks that it adds in any case."
     lowest = [(chooser.least(), chooser, chunks) for chooser, chunks in choosers]
     (plain, chooser, _), (least, _, chunks) = lowest[0], min(lowest, key=lambda each: each[0].peak)
     learn = chooser.learn
-    sentences = [
-        f"Nothing exact fits {show_bytes(budget)}. The smallest budget that would is {show_need(least.peak)}, "
-        f"set by {least.cause}."
-    ]
+    sentences = [_nothing_fits(budget, least)]
     if not chooser.freedom.splits or (chooser.freedom.size or 0) > 1:
         sentences.append("That is with the sizes that your callbacks set: without them, it may be less.")
     if least.cause == LOADING:
@@ -169,6 +184,22 @@ def _refusal(choosers: list[tuple[Chooser, list[Callback]]], budget: int) -> str
     return " ".join([*sentences, *_other_optimizers(learn, least.peak)])
 
 # %% ../../nbs/budget/to_budget.ipynb #7c645969
+def _choose_for_shards(learn: Learner, budget: int) -> tuple[Choice, dict[str, Callback]]:
+    users, layer = _users_callbacks(learn), output_layer(learn.model)
+    may_chunk = _has_vocabulary(learn) and layer is not None and layer.weight in own_parameters(learn.model)
+    chunks = [_ChunksOnTrial()] * (may_chunk and not _of_kind(users, ChunkOutputLayer))
+    choice, fits = choose_in_step(learn, [*users, *chunks], budget, splits=not any(map(_sets_window, users)))
+    if not fits:
+        advice = *_other_optimizers(learn, choice.peak), *_more_processes(learn, choice.peak, choice.peak)
+        raise ValueError(" ".join([_nothing_fits(budget, choice), *advice]))
+    size = choice.means.size
+    added: dict[str, Callback] = {f"MicroBatch({size})": MicroBatch(size)} if size and size < choice.samples else {}
+    if not added:
+        choice = replace(choice, means=Means())
+    # It does no harm where it steps aside, and the processes must all do the same.
+    return choice, added | ({"ChunkOutputLayer()": ChunkOutputLayer()} if chunks else {})
+
+
 def _choose(learn: Learner, budget: int, on_trial: Callable[[int], None]) -> tuple[Choice, dict[str, Callback]]:
     "With `ChunkOutputLayer`, unless its trials show that the logits are needed."
     is_open = not any(isinstance(each, ChunkOutputLayer | GradientAccumulation) for each in _users_callbacks(learn))
@@ -220,12 +251,14 @@ class WithinBudget(WindowCallback):
         budget = self._memory or usable_memory(learn)
         budget = min(budget, (own and own._memory) or budget)
         with planning_bar(learn) as on_trial:
-            choice, added = _choose(learn, budget, on_trial)
+            is_sharded = is_fully_sharded(learn.model)
+            choice, added = _choose_for_shards(learn, budget) if is_sharded else _choose(learn, budget, on_trial)
         if "AccumulateBatchNorm()" in added:
             self._warnings.once("batchnorm", _APPROXIMATES)
         self._replace(learn, list(added.values()))
         self.plan, self._planned_for = describe(budget, choice, added), _need(learn)
-        show_plan(self.plan)
+        if not (is_sharded and dist.get_rank()):
+            show_plan(self.plan)
 
     def _replace(self, learn: Learner, added: list[Callback]) -> None:
         learn.remove_cbs([each for each in learn.cbs if getattr(each, "_is_for_budget", False) and each is not self])
@@ -244,7 +277,7 @@ class WithinBudget(WindowCallback):
 
     def _setup(self, is_fit: bool) -> Setup:
         learn, splitting = self.learn, _of_kind(self.learn.cbs, MicroBatch)
-        if self.plan is None or splitting is None:
+        if self.plan is None or splitting is None or is_fully_sharded(learn.model):
             return Setup()
         sizing = partial(BudgetSizing, budget=self.plan.budget, planned=splitting._size or self.plan.size or math.inf)
         # A batch that is whole now may have to be split later. Until then, BatchNorm computes as it always does.

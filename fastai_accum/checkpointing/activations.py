@@ -19,7 +19,7 @@ from .placement import Profile, Segment, cheapest_within, checkpointed
 from ..core.callback import Setup, WindowCallback
 from ..core.loop import Loop
 from ..model.blocks import called_modules
-from ..model.wrappers import refuse_sharding, unwrapped
+from ..model.wrappers import refuse_unsupported, unwrapped
 from ..utils.attributes import swapped
 from ..utils.messages import plural
 from ..utils.sizes import read_bytes, show_bytes
@@ -48,6 +48,8 @@ class CheckpointActivations(WindowCallback):
     _conflicts = ("ParallelTrainer",)
     _placed: list[list[str]] | None = None  # by `to_budget`, which has measured them
 
+    _needs_whole_model = "MicroBatch recomputes each sharded block already. Use that in its place."
+
     def __init__(
         self,
         modules: Any = "auto",  # Modules, classes or names such as "h.*"; "auto" chooses from measured sizes
@@ -61,7 +63,7 @@ class CheckpointActivations(WindowCallback):
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _setup(self, is_fit: bool) -> Setup:
-        refuse_sharding(self.learn.model)
+        refuse_unsupported(self.learn.model)
         if is_fit and self._modules is not None:
             called_modules(unwrapped(self.learn.model), self._modules)  # refuses before anything has acted
         return Setup(contexts=(self._checkpointing,))

@@ -182,6 +182,7 @@ class WindowCallback(Callback):
     _uses_window = True
     _is_for_budget = False  # whether `to_budget` has added it
     _needs_whole_gradient = ""  # if it does, the reason and the fix
+    _needs_whole_model = ""  # likewise, if it cannot be sharded
     _frees_gradients = False
     _conflicts: tuple[str, ...] = ()  # the names of fastai's callbacks that it is refused with
 
@@ -217,6 +218,8 @@ _REASONS = {
     "GradientAccumulation": "it would rescale and skip the updates a second time. Remove it with "
     "learn.remove_cb(GradientAccumulation), and use AccumulateGradients.",
     "GANTrainer": "it freezes and thaws whole networks at every switch. Train the GAN without {ours}.",
+    "DistributedTrainer": "it would give every process the whole model. Leave out distrib_ctx.",
+    "LRFinder": "it keeps the weights in a folder of each process's own. Call lr_find before to_sharded.",
     "NonNativeMixedPrecision": "it trains copies of the parameters that it makes once. Use learn.to_fp16().",
     "ParallelTrainer": "its copies of the model would share one layer's state. Use learn.distrib_ctx().",
     "TensorBoardProjectorCallback": "it takes every forward pass for a batch. Remove {ours} while you project.",

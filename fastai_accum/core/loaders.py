@@ -69,7 +69,7 @@ def has_length(dl: Any) -> bool:
 # %% ../../nbs/core/11_loaders.ipynb #6d4ee8d9
 def batches_in(dl: Any) -> int:
     if is_a(dl, "DistributedDL") and dl.drop_last:
-        return int(math.ceil(dl.dl.n / dl.world_size) // dl.bs)
+        return min(len(dl), int(math.ceil(dl.dl.n / dl.world_size) // dl.bs))
     return len(dl)
 
 # %% ../../nbs/core/11_loaders.ipynb #39e38cda

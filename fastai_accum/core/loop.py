@@ -309,6 +309,7 @@ class Loop:
                 self.source.validate(batch)
         except CancelBatchException:
             events.fire("after_cancel_batch")
+        self.source.processes.end_batch(self.is_in_window and self._is_training)
         with counted:
             events.fire("after_batch")
 
@@ -382,6 +383,7 @@ class Loop:
             position = {"iter": (learn.iter + 1) / epoch.batches - 1, "n_iter": learn.n_iter / epoch.batches}
         if updated is not None:
             self._epoch = _Progress(epoch.planned, epoch.updates + 1, epoch.empty)
+        self.source.processes.end_batch(updated is None)
         within = watching(self.runner, in_mid_window=True) if updated is None else None
         self.recording.after_batch(updated, None if self.is_aside else position, has_batch, within)
 

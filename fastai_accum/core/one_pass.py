@@ -89,9 +89,9 @@ class OnePass(Window):
         self._count = 0
         self._why_no_replay: str | None = None
         self._settles = self._estimates = False  # for BatchNorm
-        self._may_overlap = (
-            processes.averaging is not None and options.is_last is not None
-        )  # until the processes have voted
+        self._is_shared = processes.shares_gradient and runner.replicas.count > 1
+        # Until the processes have voted.
+        self._may_overlap = bool(processes.averaging and options.is_last and not processes.shares_gradient)
         self._casts: dict[Hashable, Tensor] | None = None  # of the weights, under autocast
         self._totals: dict[Key, float] | None = None  # None until the window has settled
 
@@ -117,8 +117,9 @@ class OnePass(Window):
             self._start = self.options.start or runner.snapshot()
             self._pass.goes_backward = self.options.is_trial or not findings.expected.counts
         self._moving = runner.splitter.examinations.starting_state(runner.learn.model)
-        if runner.autocast and not any(each.is_users for each in self._between_micro_batches()):
-            self._casts = {}  # nothing will change a weight behind its version's back
+        may_change = self.processes.shares_gradient or any(each.is_users for each in self._between_micro_batches())
+        if runner.autocast and not may_change:  # a weight, behind its version's back
+            self._casts = {}
         self.hooks = HeldHooks(self.parameters)
         self.begin_pass()
         return Evidence(runner, self._start if has_users_code else None, self.options.may_redo, self.options.room)
@@ -207,7 +208,7 @@ class OnePass(Window):
         self._pass.goes_backward = True
         batchnorm.go_all_the_way()
         if is_behind:
-            self._replay(self._pass.weights.expected)
+            self._replay(self._pass.weights.expected, catches_up=True)
         self._kept = None
 
     def _estimate(self) -> None:
@@ -232,7 +233,10 @@ class OnePass(Window):
         if reading.is_cancelled:
             return
         samples, trained = batch.samples * batch.steps, list(filter(_has_gradient, terms[0]))
-        weighted = this.weights.weigh(trained, samples, self._expected(batch.samples, tokens))
+        expected = self._expected(batch.samples, tokens)
+        if self._is_shared and (guesses := this.weights.guesses(trained, samples, expected)):
+            this.weights.expected |= self.processes.agreed(guesses)
+        weighted = this.weights.weigh(trained, samples, expected)
         kind = runner.batchnorm.kind if this.goes_backward else Pass.FORWARD
         if weighted is not None and kind is Pass.FORWARD:
             self.let_go_of_graph()
@@ -268,11 +272,15 @@ class OnePass(Window):
         runner, replicas, weights = self.runner, self.runner.replicas, self._pass.weights
         if self._may_overlap:
             self._vote(None)
-        if self.evidence.is_revised and self._kept:
+        is_revised, is_kept = self.evidence.is_revised, bool(self._kept)
+        if self._is_shared:  # then all start again, or none
+            revised, kept = zip(*replicas.exchange((is_revised, self._kept is not None)), strict=True)
+            is_revised, is_kept = any(revised), all(kept)
+        if is_revised and is_kept:
             self.evidence.start_again()
             self._replay({}, proves_again=True)
             weights = self._pass.weights
-        elif self.evidence.is_revised:
+        elif is_revised:
             self.evidence.give_up("a number that looked like a count was none, or the other way round")
         checked = self.evidence.conclude(replicas)
         runner.note(verdict=self.evidence.verdict)
@@ -288,7 +296,9 @@ class OnePass(Window):
         self._totals = totals = add_totals(parts) if any(has_targets) else {}
         if not totals:
             return
-        self._is_uneven = len(totals) > 1 and any(replicas.exchange(not weights.correction(totals)[1]))
+        if self._is_shared:  # another process may have met a term that this one has not
+            weights.expected = {**self.processes.agreed({}), **weights.expected}
+        self._is_uneven = len(totals) > 1 and any(replicas.exchange(not weights.correction(totals, self._is_shared)[1]))
         if self._is_uneven and self._why_no_replay:
             self.evidence.give_up(
                 f"its terms need another pass, and it cannot be played again, since {self._why_no_replay}"
@@ -299,7 +309,7 @@ class OnePass(Window):
             and (not self._pass.goes_backward or runner.batchnorm.kind is not Pass.FULL)
         ):
             runner.batchnorm.go_all_the_way()  # another process cannot settle
-            self._replay(totals)
+            self._replay(weights.expected if self._is_shared else totals, catches_up=True)
         elif all(can_replay_all):
             if (not all(went_backward) or self._is_uneven) and runner.batchnorm.kind is Pass.FULL:
                 self._replay(totals)
@@ -307,9 +317,10 @@ class OnePass(Window):
                 self._replay(totals)
         self.loss, self.reported = self._pass.shown.values(replicas, runner.device, checked)
 
-    def _replay(self, totals: Mapping[Key, Count], proves_again: bool = False) -> None:
+    def _replay(self, totals: Mapping[Key, Count], proves_again: bool = False, catches_up: bool = False) -> None:
         runner, kept, goes_backward = self.runner, self._kept or [], self._pass.goes_backward or not proves_again
-        self.drop_gradients()
+        if not (catches_up and self._is_shared):  # what is there is the other processes'
+            self.drop_gradients()
         self._pass = _Pass(totals, runner.replicas.count)
         self._pass.goes_backward = goes_backward
         runner.batchnorm.begin_replay(len(kept))
@@ -353,7 +364,9 @@ class OnePass(Window):
             self.settle()
         if not self._totals:
             return None
-        correction, fits_every_term = self._pass.weights.correction(self._totals, self.has_overlapped)
+        correction, fits_every_term = self._pass.weights.correction(
+            self._totals, self.has_overlapped or self._is_shared
+        )
         if not fits_every_term and not self._why_no_replay and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",

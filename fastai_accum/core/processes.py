@@ -6,7 +6,7 @@
 __all__ = ['Averager', 'Processes']
 
 # %% ../../nbs/core/05_processes.ipynb #430c87aa
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from ..batch.rows import Batch
 from .loaders import Place
 from .runner import Runner
+from ..loss.terms import Key
 from ..model.outputs import Output
 from ..utils.snapshot import RandomState
 
@@ -31,6 +32,8 @@ class Averager(Protocol):
 class Processes:
     "This one alone."
 
+    shares_gradient = False  # whether every backward pass is averaged at once, so that none is a process's own
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.averaging: Averager | None = None
@@ -41,6 +44,20 @@ class Processes:
 
     def around_epochs(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def parameters(self) -> Iterable[Tensor]:
+        "The model's, as the optimizer knows them."
+        return self.runner.learn.model.parameters()
+
+    def agreed(self, guesses: dict[Key, float]) -> dict[Key, float]:
+        "Of a window's denominators. Where the gradient is shared, all must weigh by the first guess that any made."
+        return guesses
+
+    def before_step(self) -> None:
+        "The window's gradient is complete."
+
+    def end_batch(self, is_in_window: bool) -> None:
+        "Ahead of its `after_batch`."
 
     def drop_repeats(self, samples: int, place: Place) -> tuple[int, int | None, bool]:
         "The learner's batch loses what another process has too. Gives its samples, its told size, and whether any did."

@@ -26,7 +26,7 @@ from ..loss.layouts import plain_name
 from ..loss.terms import Count
 from ..utils.attributes import overridden, swapped
 from ..utils.nests import tensors_in
-from ..utils.torch_private import DisableTorchFunction, FunctionMode, compiler_at_work
+from ..utils.torch_private import DisableTorchFunction, FunctionMode, compiler_at_work, local_part
 
 # %% ../../nbs/core/20_recording.ipynb #3b8aa170
 class Recording:
@@ -129,7 +129,7 @@ class _Watch(FunctionMode):
     def __init__(self, weights: Iterable[Tensor]) -> None:
         super().__init__()
         self.action: str | None = None
-        self._weights = {weight.data_ptr() for weight in weights}
+        self._weights = {local_part(weight).data_ptr() for weight in weights}
         self._sorts = dict.fromkeys(self._weights, "weight")  # by address: what each tensor was made from
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -146,7 +146,8 @@ class _Watch(FunctionMode):
         if not self._weights:
             return
         tensors, results = (
-            [t for t in tensors_in(nest) if t.layout == torch.strided and t.ndim] for nest in (arguments, result)
+            [local_part(t) for t in tensors_in(nest) if t.layout == torch.strided and t.ndim]
+            for nest in (arguments, result)
         )
         shapes: dict[str, set[torch.Size]] = defaultdict(set)
         for tensor in tensors:

@@ -22,7 +22,7 @@ from ..model.hooks import HeldHooks
 from ..utils.fastai_private import go_backward, optimized
 from ..utils.nests import map_tensors, tensors_in, with_tensors
 from ..utils.replicas import Replicas
-from ..utils.torch_private import multiply_all, zero_all
+from ..utils.torch_private import local_part, multiply_all, zero_all
 
 # %% ../../nbs/core/08_window.ipynb #de4c091f
 class Shown:
@@ -61,7 +61,7 @@ class Window(ABC):
 
     def __init__(self, runner: Runner, processes: Processes) -> None:
         self.runner, self.processes, learn = runner, processes, runner.learn
-        self.parameters: list[Tensor] = list(dict.fromkeys([*learn.model.parameters(), *optimized(learn.opt)]))
+        self.parameters: list[Tensor] = list(dict.fromkeys([*processes.parameters(), *optimized(learn.opt)]))
         self._without_gradient = [parameter for parameter in self.parameters if parameter.grad is None]
         self.loss: Tensor | None = None  # once it has settled, if it has anything to learn from
         self.reported: dict[str, Any] = {}
@@ -119,13 +119,14 @@ class Window(ABC):
         if is_full and (expected := self.expected()):
             runner.note(expected=expected)
         if factor != 1 and (gradients := self._gradients()):
-            multiply_all(gradients, factor)
+            multiply_all(list(map(local_part, gradients)), factor)
         if self.processes.averaging:
             self.processes.averaging.finish(self.parameters, self.has_overlapped)
         for listener in runner.listeners:
             listener.gradient_is_complete(self._gradients(), correction, runner.batchnorm.loss_scale)
         if self.hooks:
             self.hooks.deliver()
+        self.processes.before_step()
         assert self.loss is not None
         runner.show_loss(self.loss, self.reported)
         return True
@@ -138,7 +139,7 @@ class Window(ABC):
         for parameter in self._without_gradient:
             parameter.grad = None
         if gradients := self._gradients():
-            zero_all(gradients)
+            zero_all(list(map(local_part, gradients)))
 
     def abandon(self) -> None:
         self.drop_gradients()

@@ -29,6 +29,7 @@ from .comparison import Epoch, FirstUpdates, Reloaded, Update, epoch_of, length_
 from ..loss.stock import DEFAULT_IGNORE_INDEX, loss_setting
 from ..measure.dry_run import followers, gradient_callbacks, same_shuffle_afterwards
 from ..model.recurrent import recurrent_cores
+from ..model.shards import refuse_shards
 from ..model.wrappers import find_wrapper
 from ..utils.fastai_private import distributed_trainer
 from ..utils.messages import plural
@@ -243,6 +244,7 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
 @patch  # type: ignore[untyped-decorator]
 def check_accumulation(self: Learner) -> AccumulationCheck:
     "Compare two updates' gradients with those of the loader's own large batches. Changes nothing."
+    refuse_shards(self.model, "check_accumulation")
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
     ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None
     with same_shuffle_afterwards(self.dls.train), leaving_no_trace():

@@ -23,6 +23,7 @@ from ..core.loop import Loop
 from ..core.splitting import Splitting
 from ..measure.dry_run import first_batch
 from ..model.norms import batchnorm_layers, uses_batch_statistics
+from ..model.shards import refuse_shards
 from ..utils.attributes import swapped
 from ..utils.fastai_private import split_batch
 from ..utils.messages import whole_number
@@ -37,6 +38,7 @@ def per_sample_grads(
     chunk: int = 32,  # Samples whose activations exist at once
 ) -> dict[str, Tensor]:  # For each trainable parameter, a tensor with samples along its first dimension
     "The gradient of the loss on each sample alone, with the model in its current mode and no callbacks."
+    refuse_shards(self.model, "per_sample_grads")
     model, loss_func, chunk = self.model, self.loss_func, whole_number("chunk", chunk)
     if coupling := [name for name, layer in batchnorm_layers(model).items() if uses_batch_statistics(layer)]:
         raise ValueError(
@@ -108,6 +110,7 @@ def _squared_length(gradient: Tensor) -> Tensor:
 class GradientNoiseScale(WindowCallback):
     "Estimate the gradient noise scale, in samples, from each window of two or more micro-batches."
 
+    _needs_whole_model = "no process holds a micro-batch's own gradient. Leave it out."
     _needs_whole_gradient = "it measures each micro-batch's gradient. Leave one of the two out."
 
     def __init__(

@@ -31,6 +31,7 @@ from ..measure.dry_run import first_batch, gradient_callbacks
 from ..measure.held import usable_memory
 from ..measure.peaks import PeakMemory, Timeline, largest_fitting, unfrozen
 from ..model.norms import batchnorm_layers
+from ..model.shards import refuse_shards
 from ..rotation.rotate import RotateLayers
 from ..utils.devices import host_memory
 from ..utils.meter import unless_out_of_memory
@@ -149,6 +150,7 @@ def memory_report(
     forecasts: bool = True,  # Also try micro-batching, checkpointing and rotation, which takes a dozen more updates
 ) -> MemoryReport:
     "Measure real updates with this learner's callbacks, and undo them."
+    refuse_shards(self.model, "memory_report")
     callbacks = gradient_callbacks(self)
     footprint, later = Footprint(self, callbacks), None
     if thawed := unfrozen(self):
@@ -194,6 +196,7 @@ def bs_find(
     | None = None,  # Bytes, or text such as "2GB"; None is a GPU's free memory, or half a CPU's memory
 ) -> int:
     "The largest batch that trains within `memory` at once, up to the size of the training set."
+    refuse_shards(self.model, "bs_find")
     batch, device = loaded(first_batch(self), batch_size(self.dls.train)), next(self.model.parameters()).device
     if unaligned := first_unaligned(batch.axes):
         raise ValueError(

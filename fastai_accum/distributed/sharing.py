@@ -9,7 +9,7 @@ __all__ = ['COUNTED_TWICE', 'find_replicas', 'around_trainer', 'real_samples', '
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -25,7 +25,7 @@ from ..core.loaders import Place
 from ..core.processes import Processes
 from .averaging import averaging_on_demand
 from ..model.outputs import CannotSplit, Output, join_outputs
-from ..model.wrappers import find_wrapper, refuse_sharding, unsupported
+from ..model.wrappers import find_wrapper, refuse_unsupported, unsupported
 from ..utils.attributes import is_a, overridden, swapped
 from ..utils.fastai_private import distributed_trainer
 from ..utils.nests import map_leaves, map_tensors
@@ -35,7 +35,7 @@ from ..utils.snapshot import RandomState
 # %% ../../nbs/distributed/01_sharing.ipynb #9abc4d90
 def find_replicas(learn: Learner) -> Replicas:
     "The processes that a fit of `learn` will share its windows with, before its model need be wrapped."
-    refuse_sharding(learn.model)
+    refuse_unsupported(learn.model)
     if wrapper := find_wrapper(learn.model):
         return Replicas(wrapper.process_group)
     trainer = distributed_trainer(learn)
@@ -64,6 +64,8 @@ def real_samples(dl: Any, batch: int, samples: int) -> tuple[int, bool]:
     "How many of the `samples` in batch number `batch` are not repeats, and whether any process has a repeat there."
     if not is_a(dl, "DistributedDL") or dl.n == dl.n_padded:
         return samples, False
+    if hasattr(type(dl), "real_samples"):
+        return cast(tuple[int, bool], dl.real_samples(batch, samples))
     share, step = dl.n_padded // dl.world_size, dl.bs or 1
     own, last = (dl.n - rank * share - batch * step for rank in (dl.rank, dl.world_size - 1))
     if dl.bs is None:  # each item is a whole batch

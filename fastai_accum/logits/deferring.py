@@ -311,7 +311,7 @@ def deferring(runner: Runner, layer: nn.Module, on_aside: Callable[[str], None])
     "`on_aside` is told each reason that the logits are computed after all."
     this = _Deferring(runner, layer, on_aside)
     runner.splitter.keep_whole(layer, "its logits are deferred")  # as a part of its own, it would join them
-    runner.listeners.append(listener := Listener(gradient_is_complete=this.before_step))
+    runner.listeners.append(listener := Listener(gradient_is_complete=this.before_step, before_resharding=this.settle))
     try:
         with exchanging(layer, this.replace) if can_be_exchanged(runner.learn.model) else nullcontext():
             yield

@@ -13,7 +13,8 @@ from torch import nn
 from ..core.callback import Setup, WindowCallback
 from .deferring import deferring, output_layer
 from ..model.blocks import select
-from ..model.wrappers import unwrapped
+from ..model.shards import own_parameters
+from ..model.wrappers import is_fully_sharded, unwrapped
 
 # %% ../../nbs/logits/output_layer.ipynb #89c1d086
 class ChunkOutputLayer(WindowCallback):
@@ -41,5 +42,10 @@ class ChunkOutputLayer(WindowCallback):
             raise ValueError(
                 "ChunkOutputLayer needs the one nn.Linear that makes the logits. Name it with layer=; see "
                 "model.named_modules()."
+            )
+        if is_fully_sharded(model) and found[0].weight not in own_parameters(model):
+            raise ValueError(
+                "ChunkOutputLayer needs the output layer's weight after its forward pass, when FSDP has freed it. "
+                "Do not pass that layer through fully_shard: leave it to the whole model's call."
             )
         return found[0]

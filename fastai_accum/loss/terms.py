@@ -204,6 +204,12 @@ class GradientWeights(Tally):
             weighted.append(term.times(count / (self.expected[key] / self.processes)))
         return total(weighted) if weighted else None
 
+    def guesses(self, terms: Sequence[Term], samples: int, window_to_batch: Count) -> dict[Key, float]:
+        "What `weigh` would come to expect of the denominators that are new."
+        with torch.no_grad():
+            (trial := GradientWeights(self.expected)).weigh(terms, samples, window_to_batch)
+        return {key: float(count) for key, count in trial.expected.items() if key not in self.expected}
+
     def only_expected(self) -> tuple[Key, float] | None:
         "If there is a single term, and its expected is a plain number."
         key, *others = self.totals
@@ -212,7 +218,8 @@ class GradientWeights(Tally):
     def correction(self, totals: dict[Key, float], is_averaged: bool = False) -> tuple[float, bool]:
         "The factor that the summed gradient lacks, and whether it is right for every term."
         # The other terms left no gradient here.
-        own = [key for key, count in self.read_totals().counts.items() if count or key in self.guards or is_averaged]
+        own = [key for key, count in self.read_totals().counts.items() if count or key in self.guards]
+        own = [key for key in totals if key in self.expected] if is_averaged else own
         first, *others = [float(self.expected[key]) / totals[key] / self.processes for key in own] or [1.0]
         dtypes = [count.dtype for count in self.totals.values() if isinstance(count, Tensor)]
         rounding = 4 * max(torch.finfo(dtype).eps for dtype in [torch.float64, *dtypes])

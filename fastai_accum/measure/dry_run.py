@@ -31,13 +31,14 @@ from ..core.callback import StageRunner, WindowCallback
 from ..core.events import LOSS_EVENTS, PER_UPDATE, Events
 from ..core.loaders import batch_size, for_dry_run
 from ..loss.stock import loss_modules
-from ..model.wrappers import passing_through, refuse_sharding
+from ..model.wrappers import is_fully_sharded, passing_through, refuse_unsupported
 from ..utils.attributes import is_a, is_opaque, requiring_grad
 from ..utils.code import Mentioned
-from ..utils.devices import autocast_dtype, leave_autocast
+from ..utils.devices import autocast_dtype, device_of, leave_autocast
 from ..utils.fastai_private import BACKWARD, DO_FIT, DO_VALIDATION, STEP, WITH_EVENTS, optimized, stock
 from ..utils.messages import Warnings
 from ..utils.snapshot import MOST_BYTES, RandomState, leaving_no_trace
+from ..utils.torch_private import local_part
 from ..utils.trials import EqualNoise
 
 # %% ../../nbs/measure/00_dry_run.ipynb #25b8a027
@@ -120,10 +121,11 @@ def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
     )
     gradients = [each.grad for each in parameters]
     # Between fits they are zeros, and a second set would cost memory.
-    lent = {each for each in gradients if lends_gradients and each is not None and not (each.is_sparse or each.any())}
-    if (device := getattr(learn.dls, "device", None)) is not None:
+    dense = [each for each in gradients if lends_gradients and each is not None and not each.is_sparse]
+    lent = {each for each in dense if not local_part(each).any()}
+    if (device := getattr(learn.dls, "device", None)) is not None and not is_fully_sharded(learn.model):
         learn.model.to(device)
-    device = parameters[0].device
+    device = device_of(learn.model)
     autocast = autocast_dtype(device)
     try:
         with (
@@ -188,7 +190,7 @@ class DryRun:
 
     def __enter__(self) -> "DryRun":
         learn = self.learn
-        refuse_sharding(learn.model)
+        refuse_unsupported(learn.model)
         with ExitStack() as stack:
             parameters = stack.enter_context(_borrowed(learn, self._lends_gradients))
             modules = held_modules(learn, self._callbacks)

@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 
 from ..batch.rows import Batch
 from .dry_run import collator_of
+from ..model.shards import gathered_bytes
 from ..model.wrappers import find_wrapper
 from ..utils.devices import device_of, free_memory
 from ..utils.fastai_private import distributed_trainer, optimized
@@ -173,7 +174,8 @@ class HeldMemory:
         parameters = self._parameters()
         held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(self._user.opt)]
         buffers = [buffer for buffer in self.learn.model.buffers() if not is_lazy(buffer)]
-        return bytes_in(held, self.device) + 2 * bytes_in(buffers, self.device) + bucket_bytes(self._user)
+        for_others = bucket_bytes(self._user) + gathered_bytes(self.learn.model)
+        return bytes_in(held, self.device) + 2 * bytes_in(buffers, self.device) + for_others
 
     def resident(self) -> int:
         "The same after the next step."
@@ -193,7 +195,7 @@ class HeldMemory:
     def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
         "The peaks that come after the work on `batch`, while the learner still holds that and a `prediction`."
         held, cost = self.resident() + self.batch(batch) + prediction, self._optimizer
-        sizes = [parameter.nbytes for parameter in self._stepped()]
+        sizes = [bytes_in([parameter], self.device) for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)
         return {LOADING: held + batch.nbytes * self._loading().peak} | (
             {STEPPING: held + step} if self.learn.training else {}

@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 from ..utils.deferred import Deferred
 from ..utils.messages import names
 from ..utils.nests import tensors_in
-from ..utils.snapshot import MOST_BYTES, Place, digest, value_at
+from ..utils.snapshot import MOST_BYTES, WITH_GATHERED_PARAMETERS, Place, digest, value_at
 from ..utils.torch_private import DisableTorchFunction, is_in_place, registries
 from ..utils.trials import EqualNoise, is_random
 
@@ -37,12 +37,11 @@ class ParameterGuard(EqualNoise):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._registries = [
-            (each, dict(each.items())) for module in model.modules() for each in registries(module)[::2]
-        ]
+        modules = [module for module in model.modules() if module not in WITH_GATHERED_PARAMETERS]
+        self._registries = [(each, dict(each.items())) for module in modules for each in registries(module)[::2]]
         self._places = {
             (module, name): (parameter, parameter.data)
-            for module in model.modules()
+            for module in modules
             for name, parameter in [*registries(module)[0].items(), *filter(_is_large_tensor, vars(module).items())]
             if parameter is not None and not is_lazy(parameter)
         }

@@ -29,6 +29,7 @@ from fastai_accum.utils.torch_private import (
     gradient_hooks,
     has_backward_hook,
     is_checkpointed_below,
+    is_sharded,
     is_transforming,
     version,
 )
@@ -203,7 +204,8 @@ def can_be_exchanged(model: nn.Module) -> bool:
 def gradients_in_place(model: nn.Module) -> Iterator[None]:
     def is_large(weight: Tensor) -> bool:
         least = LEAST_BYTES.get(weight.device.type, _ON_ACCELERATORS)
-        return type(weight) is nn.Parameter and weight.ndim == 2 and weight.numel() * weight.itemsize >= least
+        is_plain = type(weight) is nn.Parameter or is_sharded(weight)  # the layer will meet a gathered one
+        return is_plain and weight.ndim == 2 and weight.numel() * weight.itemsize >= least
 
     with ExitStack() as stack:
         for layer in model.modules() if can_be_exchanged(model) else ():

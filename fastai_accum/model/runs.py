@@ -44,7 +44,7 @@ from fastai_accum.utils.snapshot import (
     leaving_no_trace,
     value_at,
 )
-from ..utils.torch_private import BatchNorm, DisableTorchFunction, as_edges, registries, version
+from ..utils.torch_private import BatchNorm, DisableTorchFunction, as_edges, is_sharded, registries, version
 from ..utils.trials import SMALL, SavedTensors, trial_mode
 
 # %% ../../nbs/model/09_runs.ipynb #54d367fe
@@ -331,6 +331,7 @@ def _note_result(run: Run, output: Any, samples: int) -> list[Tensor]:
 @contextmanager
 def _without_zeros(module: nn.Module) -> Iterator[None]:
     floats = [each for each in module.parameters() if not is_lazy(each) and each.is_floating_point()]
+    floats *= not any(map(is_sharded, floats))  # the other processes compute with our shards
     # A single number that is not trained is more likely a flag than a gate.
     zeros = [each for each in floats if (each.requires_grad or each.numel() > 1) and not each.data.any()]
     try:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from .values import KIND
 from ..utils.messages import Warnings
 from ..utils.nests import map_leaves, map_tensors
 from ..utils.replicas import Replicas
+from ..utils.torch_private import is_sharded
 
 # %% ../../nbs/runs/07_folder.ipynb #0a307847
 FORMAT = 1
@@ -97,9 +98,11 @@ def _write_apart(shared: Any, folder: Path, replicas: Replicas) -> Any:
 
     def note(tensor: Tensor) -> Any:
         if not tensor.ndim or not tensor.numel() or tensor.layout != torch.strided:
-            return tensor
+            return cast(Any, tensor).full_tensor() if is_sharded(tensor) else tensor
         tensors[key := str(len(tensors))] = tensor
-        return {KIND: "apart", "key": key, "shape": tensor.shape, "dtype": tensor.dtype}
+        placements = cast(Any, tensor).placements if is_sharded(tensor) else None
+        layout = placements and [getattr(each, "dim", None) for each in placements]
+        return {KIND: "apart", "key": key, "shape": tensor.shape, "dtype": tensor.dtype, "sharded by": layout}
 
     notes = map_tensors(note, shared)
     try:
@@ -109,7 +112,18 @@ def _write_apart(shared: Any, folder: Path, replicas: Replicas) -> Any:
     return notes
 
 # %% ../../nbs/runs/07_folder.ipynb #d9cb0f04
-def _read_apart(notes: Any, folder: Path) -> Any:
+def _blank(note: dict[str, Any], mesh: Any) -> Tensor:
+    "Of a sharded tensor, each process reads the rows that it is to hold now, and keeps them in host memory."
+    if mesh is None or not note.get("sharded by"):
+        return torch.empty(note["shape"], dtype=note["dtype"])
+    from torch.distributed.tensor import Replicate, Shard, empty
+
+    dim = note["sharded by"][-1]
+    placements = [*[Replicate()] * (mesh.ndim - 1), Replicate() if dim is None else Shard(dim)]
+    return empty(note["shape"], dtype=note["dtype"], device_mesh=mesh, placements=placements).cpu()
+
+
+def _read_apart(notes: Any, folder: Path, mesh: Any) -> Any:
     import torch.distributed.checkpoint as dcp
 
     tensors: dict[str, Tensor] = {}
@@ -118,8 +132,7 @@ def _read_apart(notes: Any, folder: Path) -> Any:
         return isinstance(node, torch.Size) or (isinstance(node, dict) and node.get(KIND) == "apart")
 
     def blank(leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, dict)
-        return tensors.setdefault(leaf["key"], torch.empty(leaf["shape"], dtype=leaf["dtype"])) if is_tensor else leaf
+        return tensors.setdefault(leaf["key"], _blank(leaf, mesh)) if isinstance(leaf, dict) else leaf
 
     shared = map_leaves(blank, notes, is_leaf=is_note)
     with (folder / ".metadata").open("rb") as index:
@@ -133,8 +146,9 @@ def _read_apart(notes: Any, folder: Path) -> Any:
 class Folder:
     "The checkpoints of one run. All processes call each method, and must see the same `path`."
 
-    def __init__(self, path: Path, keep: int, replicas: Replicas, warnings: Warnings) -> None:
+    def __init__(self, path: Path, keep: int, replicas: Replicas, warnings: Warnings, mesh: Any = None) -> None:
         self.path, self.keep, self.replicas, self.warnings = path, keep, replicas, warnings
+        self._mesh = mesh  # of a sharded model
 
     def _names(self) -> list[Name]:
         found = (re.fullmatch(r"fit(\d+)-(?:end|update(\d+))", each.stem) for each in self.path.glob("*.pt"))
@@ -157,7 +171,7 @@ class Folder:
         whole = {"shared": shared, "own": self.replicas.exchange_tensors(own, torch.device("cpu")), "apart": None}
         try:
             self._on_first_process(partial(self._make_room, name))
-            if self.replicas.count > 1:
+            if self.replicas.count > 1 or self._mesh is not None:
                 whole["shared"] = _write_apart(shared, apart, self.replicas)
                 self._on_first_process(lambda: whole.update(apart=_checksums(apart)))
             self._on_first_process(partial(_write_whole, whole, file))
@@ -209,7 +223,7 @@ class Folder:
             return found
         with suppress(FileNotFoundError, pickle.UnpicklingError):
             if _checksums(apart := file.with_suffix(".tensors")) == found["apart"]:
-                return found | {"shared": _read_apart(found["shared"], apart)}
+                return found | {"shared": _read_apart(found["shared"], apart, self._mesh)}
         return None
 
     @property

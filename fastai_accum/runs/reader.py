@@ -17,12 +17,15 @@ from ..core.runner import Runner
 from .generators import Generators
 from .loader_pass import LoaderPass
 from .values import fingerprint
+from ..utils.attributes import is_a
 from ..utils.fastai_private import distributed_trainer
 from ..utils.nests import tensors_in
 
 # %% ../../nbs/runs/04_reader.ipynb #9682daad
 def own_loader(learn: Learner, dl: Any) -> Any:
-    "The user's training loader, if `distrib_ctx` has wrapped it as `dl`."
+    "The user's training loader, if `distrib_ctx` or `to_sharded` has wrapped it as `dl`."
+    if is_a(dl, "SharedDL"):
+        return dl.original
     trainer = distributed_trainer(learn)
     return trainer.old_dls[0] if trainer and dl is learn.dls.train else dl
 
@@ -42,13 +45,20 @@ class Reader:
         self.own, self.keeps_place = own_loader(learn, dl), keeps_place
         self.may_deal = self.own is not dl and is_stream(self.own)
         self.dl = self.own if self.may_deal else dl
+        self._is_shared = is_a(dl, "SharedDL")
+        self._deals: bool | None = None  # until several processes have compared their streams
         self.on_next_batch: Callable[[Any], None] | None = None
         self.has_ended = True  # on every process
-        self._readings, self._deals, self._has_rows = 0, False, False
+        self._readings, self._has_rows = 0, False
         self._first_epochs = [(each, int(getattr(each, "epoch", 0))) for each in _with_set_epoch(self.dl) * reshuffles]
         self._reading: LoaderPass | None = None
         self._wanted: dict[str, Any] | None = None  # a place that it has yet to go to
         self._generators: Generators | None = None
+
+    @property
+    def is_share(self) -> bool:
+        "Whether any other number of processes would read the same samples by the same update."
+        return self._is_shared and self._deals is not False
 
     def start_again(self) -> None:
         self.has_ended, self._reading = True, None
@@ -89,7 +99,7 @@ class Reader:
         "This process's batch of the round that begins with `first`."
         replicas = runner.replicas
         assert self._reading is not None
-        if is_new:
+        if is_new or self._deals is None:
             self._deals = len(set(replicas.exchange(fingerprint(first)))) == 1
         if not self._deals:
             runner.warnings.once(

@@ -39,7 +39,7 @@ from .values import decode, encode, fingerprint
 from ..utils.attributes import overridden
 from ..utils.devices import device_of
 from ..utils.messages import plural
-from ..utils.torch_private import has_live_workers, registries
+from ..utils.torch_private import has_live_workers, is_sharded, registries
 
 # %% ../../nbs/runs/08_resuming.ipynb #23683ae9
 class Termination:
@@ -77,10 +77,13 @@ def _outline(loop: Loop, length: int | None) -> dict[str, Any]:
     # Under AccumulateGradients the loader's batch is a micro-batch, which may change if the place can follow.
     is_free = size and per_window and not (has_state(dl) or getattr(dl, "drop_last", False))
     steps = [getattr(each, "func", each).__name__ for each in getattr(opt, "cbs", ())]
+    has_shards = loop.source.processes.shares_gradient
+    count = loop.replicas.count if has_shards else 1
     return {
+        "sharding": "FSDP" if has_shards else None,
         "number of processes": loop.replicas.count,
-        "batch size": size * per_window if size and per_window else loop.source.describe_size(),
-        "batch size of the loader": None if is_free else size,
+        "batch size": size * per_window * count if size and per_window else loop.source.describe_size(),
+        "batch size of the loader": None if is_free or not size else size if has_state(dl) else size * count,
         "dataset length": samples,
         "number of epochs": learn.n_epoch,
         "UpdatesPerEpoch": length,
@@ -120,12 +123,14 @@ class SavedEpochs(CountedEpochs):
         self, loop: Loop, length: int | None, kept: list[Reader], path: Path, every: Interval, keep: int
     ) -> None:
         super().__init__(loop, length, kept)
-        self._folder, self._every = Folder(path, keep, loop.replicas, loop.warnings), every
+        mesh = getattr(next(filter(is_sharded, self.learn.model.parameters()), None), "device_mesh", None)
+        self._folder, self._every = Folder(path, keep, loop.replicas, loop.warnings, mesh), every
         self._ended = _FITS_ENDED.setdefault(self.learn, Counter())
         self._name = Name(self._ended[path] + 1, 0)
         self._termination, self._saved_at = Termination(), time.monotonic()
         self._shared: dict[str, Any] = {}  # of a checkpoint that has yet to be put back in full
         self._own: dict[str, Any] = {}
+        self._saved_count = loop.replicas.count  # the processes that wrote it
         self._last_state: tuple[dict[str, Any], dict[str, Any]] | None = None
         self._until_the_end = ExitStack()
 
@@ -140,6 +145,8 @@ class SavedEpochs(CountedEpochs):
         saved = {"number of processes": len(found[1]["own"])} | shared["outline"]
         if self._weights.has_layout_of(shared["weights"]) and shared["weights"]["first_layout"]:
             saved.pop("parameter groups")  # it has grown already
+        if shared.get("fits_any_count") and batch_size(self.learn.dls.train):
+            saved.pop("number of processes")
         other = self._weights.difference(shared["weights"])
         differences = [f"another base model ({other})"] * bool(other) + [
             f"another {key} ({value}, where this one has {self._outline[key]})"
@@ -151,8 +158,9 @@ class SavedEpochs(CountedEpochs):
                 f"{self._folder.path} holds a run with {differences[0]}. Nothing has been overwritten. "
                 "To start a new run, give Resumable another name, or delete that folder."
             )
-        self._name, self._shared, self._own = name, shared, found[1]["own"][self.loop.replicas.rank]
-        self._outline = shared["outline"]
+        self._saved_count = len(owns := found[1]["own"])
+        self._name, self._shared, self._own = name, shared, owns[self.loop.replicas.rank % len(owns)]
+        self._outline = shared["outline"] | {"number of processes": self.loop.replicas.count}
         self.first = self.learn.n_epoch if name.is_end else shared["epoch"]
 
     def prepare_model(self) -> None:
@@ -264,11 +272,15 @@ class SavedEpochs(CountedEpochs):
     def _resume_data(self) -> None:
         own, warnings, dl = self._own, self.loop.warnings, self.reader.dl
         data, size = self._decoded(own["data"]), batch_size(dl)
-        place, is_resized = data["place"], bool(size and own["size"] and size != own["size"])
+        then, now = self._saved_count, self.loop.replicas.count
+        place, is_resized = data["place"], bool(size and own["size"] and (size, now) != (own["size"], then))
+        if then != now and not self._name.is_end:
+            warnings.once("processes", _OTHER_PROCESSES)
         if place and is_resized and size:
-            place["index"], self.batches_done = (
-                math.ceil(n * own["size"] / size) for n in (place["index"], self.batches_done)
-            )
+            # Every process reads all the batches of a stream.
+            before, after = (1, 1) if self.reader.may_deal else (then, now)
+            place["index"] = math.ceil(place["index"] * own["size"] * before / (size * after))
+            self.batches_done = math.ceil(self.batches_done * own["size"] * then / (size * now))
         if place and count_workers(dl) and own["workers"] and (is_resized or own["workers"] != count_workers(dl)):
             warnings.once("workers", _OTHER_WORKERS)
         self.reader.resume(data)
@@ -320,6 +332,7 @@ class SavedEpochs(CountedEpochs):
             "epoch": learn.epoch,
             "updates": self.updates_done,
             "batches": self.batches_done,
+            "fits_any_count": self.reader.is_share,
             "changes": [callbacks[id(each)] for each in loop.changes],
         }
         own = {
@@ -343,6 +356,10 @@ class SavedEpochs(CountedEpochs):
 _OTHER_WORKERS = (
     "The loader has other workers or another batch size than in the saved run. It goes on with the same samples, but "
     "what the workers draw at random will differ. For the unbroken run's result, keep both as they were."
+)
+_OTHER_PROCESSES = (
+    "The saved run had another number of processes. The fit goes on with the same batches, but dropout and "
+    "augmentation will draw other random numbers. For the unbroken run's result, keep the number as it was."
 )
 _OTHER_DATA = (
     "The first batch after resuming is not the one that the saved run read there, so the result will not be the "

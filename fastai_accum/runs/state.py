@@ -24,6 +24,7 @@ from ..core.callback import WindowCallback
 from ..core.loop import Loop
 from ..loss.effects import read_instructions
 from ..model.quantised import load_with_scales
+from ..model.shards import state_for_optimizer
 from ..model.wrappers import unwrapped
 from .loader_pass import has_state
 from .values import NotStorable, decode, encode, fingerprint
@@ -114,7 +115,7 @@ def resume_optimizer(loop: Loop, saved: dict[str, Any]) -> None:
     opt.clear_state()  # two may not fit
     # torch's optimizers move each tensor to its parameter themselves.
     device = torch.device("cpu") if isinstance(opt, OptimWrapper) else parameters[0].device
-    opt.load_state_dict(decode(saved["state"], device))
+    opt.load_state_dict(state_for_optimizer(optimized(opt), decode(saved["state"], device)))
     opt.frozen_idx = saved["frozen_idx"]
     with loop.freezer.released():
         for parameter, trains in zip(parameters, saved["trains"], strict=True):

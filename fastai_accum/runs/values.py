@@ -17,6 +17,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..utils.nests import leaves_in
+from ..utils.torch_private import is_sharded
 
 # %% ../../nbs/runs/00_values.ipynb #4c468e59
 KIND = "__kind__"
@@ -43,6 +44,8 @@ def encode(value: Any) -> Any:
     "Its tensors are not copied, so write the result before they change."
     if type(value) in _PLAIN:
         return value
+    if is_sharded(value):
+        return value.detach()
     if isinstance(value, Tensor):
         tensor = value.detach().as_subclass(Tensor)
         if tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes:
@@ -97,7 +100,8 @@ def decode(value: Any, device: torch.device) -> Any:
 def fingerprint(nest: Any) -> int:
     "Of the tensors, arrays, numbers and text in `nest`."
     checksum = 0
-    for leaf in leaves_in(nest):
+    for each in leaves_in(nest):
+        leaf = each.detach().full_tensor() if is_sharded(each) else each  # the same on any number of processes
         data: Any = repr(leaf).encode() if isinstance(leaf, int | float | str | list | tuple) else b""
         if hasattr(type(leaf), "__tensor_flatten__"):  # a quantised tensor is made of others
             data = b"%d" % fingerprint([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])

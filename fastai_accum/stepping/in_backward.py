@@ -10,22 +10,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fastai.learner import Learner
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core.callback import Setup, WindowCallback, running
 from ..core.events import Listener
 from ..core.loop import Loop
 from ..core.micro_batch import MicroBatch
-from ..model.blocks import count_parameters, repeated_blocks
+from ..model.blocks import blocks_of
 from ..model.norms import batchnorm_layers, is_accumulating
 from ..model.wrappers import find_wrapper, unwrapped
 from .obstacles import clips, reader_of_gradients, steps_separately
 from .stepper import Stepper
 from ..utils.fastai_private import STEP, distributed_trainer, is_dry_run
-
-# %% ../../nbs/stepping/in_backward.ipynb #4dc4ebeb
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    return repeated_blocks(model) or list(filter(count_parameters, model.children())) or [model]
 
 # %% ../../nbs/stepping/in_backward.ipynb #4189be37
 def obstacle_in(learn: Learner) -> str | None:
@@ -59,12 +55,13 @@ class StepInBackward(WindowCallback):
 
     _conflicts = ("NonNativeMixedPrecision", "ParallelTrainer")
     _frees_gradients = True
+    _needs_whole_model = "sharding has divided the gradient already. Leave it out."
     _stateattrs = ("_zeroed",)
 
     def _setup(self, is_fit: bool) -> Setup:
         if is_fit and (obstacle := obstacle_in(self.learn)):
             raise ValueError(f"StepInBackward cannot work with {obstacle}")
-        return Setup(blocks=_blocks, contexts=(self._stepping,))
+        return Setup(blocks=blocks_of, contexts=(self._stepping,))
 
     @contextmanager
     def _stepping(self, loop: Loop) -> Iterator[Listener | None]:

@@ -8,14 +8,19 @@ __all__ = ['device_of', 'accelerator', 'host_memory', 'free_memory', 'autocast_d
 
 # %% ../../nbs/utils/06_devices.ipynb #11e9602a
 from itertools import chain
+from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
+from .torch_private import is_sharded
+
 # %% ../../nbs/utils/06_devices.ipynb #4bc995f9
 def device_of(model: nn.Module) -> torch.device:
-    first = next(chain(model.parameters(), model.buffers()), None)
+    first: Any = next(chain(model.parameters(), model.buffers()), None)
+    if is_sharded(first) and first.device.type != first.device_mesh.device_type:  # it is offloaded
+        return torch.device(first.device_mesh.device_type, torch.accelerator.current_device_index())
     return torch.device("cpu") if first is None else first.device
 
 # %% ../../nbs/utils/06_devices.ipynb #1b6c31d3

@@ -223,7 +223,7 @@ class _StorageCounter(TorchDispatchMode):
         usage, kwargs = self.usage, kwargs or {}
         if Deferred in types:  # it takes no memory, and what it computes comes here again
             return NotImplemented
-        if getattr(func, "is_view", False):
+        if getattr(func, "is_view", False) or any(cls.__name__ == "DTensor" for cls in types):
             return func(*args, **kwargs)
         with DisableTorchFunction():
             if self.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):

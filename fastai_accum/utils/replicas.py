@@ -44,11 +44,13 @@ class Replicas:
         with swapped(self, count=1, rank=0):
             yield
 
+    def _gather(self, value: Any) -> list[Any]:
+        dist.all_gather_object(values := [value] * self.count, value, self.group)
+        return values
+
     def exchange(self, value: Any) -> list[Any]:
         "Every process's `value`, by rank."
-        values = [value] * self.count
-        if self.count > 1:
-            dist.all_gather_object(values, value, self.group)
+        values = self._gather(value) if self.count > 1 else [value]
         if reasons := {each.reason for each in values if isinstance(each, _Notice)}:
             raise Setback(reasons)
         return values

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .torch_private import local_part
+
 # %% ../../nbs/utils/08_sizes.ipynb #c2625f5a
 _UNITS = {"b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -55,4 +57,4 @@ def show_need(size: float) -> str:
 def bytes_in(tensors: Iterable[Tensor | None], device: torch.device | None = None) -> int:
     "The size of the distinct `tensors`, or of those on `device`."
     distinct = {tensor for tensor in tensors if tensor is not None and device in (None, tensor.device)}
-    return sum((tensor._values() if tensor.is_sparse else tensor).nbytes for tensor in distinct)
+    return sum((tensor._values() if tensor.is_sparse else local_part(tensor)).nbytes for tensor in distinct)

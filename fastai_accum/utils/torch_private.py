@@ -8,9 +8,9 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
            'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
-           'is_in_place', 'own_call', 'is_compiled', 'hook_registries', 'count_forward_hooks', 'has_output_hook',
-           'has_backward_hook', 'registries', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks',
-           'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
+           'is_in_place', 'local_part', 'is_sharded', 'own_call', 'is_compiled', 'hook_registries',
+           'count_forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries', 'is_saved_buffer',
+           'gradient_hooks', 'accumulator_hooks', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -103,6 +103,15 @@ def is_in_place(name: str) -> bool:
     return name in _WRITES or (name.endswith("_") and not name.endswith("__"))
 
 # %% ../../nbs/utils/01_torch_private.ipynb #8add6a56
+def local_part(tensor: Tensor) -> Tensor:
+    "This process's shard of a `DTensor`, and any other tensor as it is."
+    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, Tensor) and local_part(value) is not value
+
+
 def own_call(module: nn.Module) -> Callable[..., Any]:
     "What calling `module` does now, hooks included."
     call: Callable[..., Any] = vars(module).get(CALL_OVERRIDE) or module._call_impl

@@ -1,0 +1,564 @@
+"""Tests of sharded models, which every process of a gloo group runs in step. `test_distributed.py` launches them.
+
+The reference is plain fastai in one process, on batches that hold every process's part of a window.
+"""
+
+import copy
+import os
+import re
+from collections import Counter
+from datetime import timedelta
+from functools import partial
+from unittest.mock import patch
+
+import keyword_models
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from fastai.basics import (
+    SGD,
+    Adam,
+    Callback,
+    CancelBatchException,
+    DataLoader,
+    F1Score,
+    Lamb,
+    OptimWrapper,
+    accuracy,
+    load_learner,
+    params,
+    ranger,
+)
+from fastai.callback.progress import ProgressCallback
+from fastai.callback.training import GradientClip
+from fastai.data.all import Datasets, RandomSplitter
+from loss_cases import CASES, PROBLEMS, WEIGHT, info_nce
+from pair_cases import OURS, Case
+from resuming import run
+from streams import Stream
+from support import (
+    EXACT,
+    EXACT_FLOAT32,
+    CpuMixedPrecision,
+    RaiseAt,
+    Watch,
+    classes,
+    learner,
+    loader,
+    padded_tokens,
+    profiled_peak,
+    randn,
+    recorded_losses,
+    said,
+)
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from wording import refuses, warns
+
+from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resumable, TokenNormalize, UpdatesPerEpoch
+from fastai_accum.model import in_place
+from fastai_accum.utils.sizes import read_bytes
+
+dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+RANK, WORLD = dist.get_rank(), dist.get_world_size()
+
+
+def alone():
+    return patch.dict(os.environ, WORLD_SIZE="0", RANK="0")
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(self.up(x).tanh())
+
+
+class Net(nn.Module):
+    "Its classes come second, as torch's losses want."
+
+    def __init__(self, width=7, depth=3):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, width), nn.Linear(width, 3)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.double()
+
+    def forward(self, x):
+        return self.last(self.blocks(self.first(x))).movedim(-1, 1).clone()
+
+
+def weights(model):
+    return torch.cat(
+        [(p.full_tensor() if isinstance(p, DTensor) else p).detach().flatten() for p in model.parameters()]
+    )
+
+
+def error(ours, reference, start):
+    moved = weights(reference.model) - weights(start)
+    return float((weights(ours.model) - weights(reference.model)).norm() / moved.norm())
+
+
+def two_epochs(learn):
+    learn.fit_one_cycle(2, 0.05)
+
+
+def train(ours, reference, fit=two_epochs):
+    fit(ours)
+    with alone():
+        fit(reference)
+
+
+def assert_exact(ours, reference, model, tolerance=EXACT):
+    assert error(ours, reference, model) < tolerance
+    torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference), rtol=tolerance * 100, atol=0)
+
+
+# Each gives windows of 6 samples for a process.
+FILLINGS = {
+    "gathered": (2, lambda: [AccumulateGradients(6 * WORLD)]),
+    "split": (6, lambda: [MicroBatch(2)]),
+    "alone": (6, list),
+}
+fillings = pytest.mark.parametrize("bs, filling", FILLINGS.values(), ids=FILLINGS)
+
+
+def pair(model, data, loss, bs, cbs, shared=list, **options):
+    ours = learner(model, data, bs, loss, [*cbs, *shared()], **options).to_sharded()
+    return ours, learner(model, data, 6 * WORLD, loss, shared(), **options)
+
+
+# At 25 and 37 samples, the last batch of some process is nothing but repeats.
+@fillings
+@pytest.mark.parametrize("samples", [25, 29, 37])
+def test_the_update_and_the_metrics_are_those_of_one_process(samples, bs, filling):
+    def metrics():
+        return [accuracy, F1Score(average="macro")]
+
+    model, data = Net(), classes(samples)
+    ours, reference = pair(model, data, F.cross_entropy, bs, filling(), lambda: [GradientClip(0.1)], metrics=metrics())
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+    found, predictions = [ours.recorder.values[-1][1:], ours.validate()], ours.get_preds()
+    with alone():
+        assert list(map(list, found)) == [pytest.approx(list(reference.validate()))] * 2
+        torch.testing.assert_close(predictions, reference.get_preds())
+    assert sum(each.to_local().numel() for each in ours.model.parameters()) < 1.35 * len(weights(model)) / WORLD
+
+
+@fillings
+@pytest.mark.parametrize("name", CASES)
+def test_losses(name, bs, filling):
+    problem, loss, *_ = CASES[name]
+    model, data = PROBLEMS[problem]()
+    ours, reference = pair(model, data, loss, bs, filling())
+    _, warnings = said(train, ours, reference)
+    assert not warnings
+    assert error(ours, reference, model) < 1e-6
+
+
+@fillings
+@pytest.mark.parametrize("idle", [0, WORLD - 1])
+def test_a_process_without_tokens(idle, bs, filling):
+    model, (x, y) = Net(), padded_tokens(36, shortest=1)
+    y[(torch.arange(36) // bs % WORLD == idle) & (torch.arange(36) % 6 > 4 * (WORLD == 1))] = -100
+    y[:bs] = -100 if bs < 6 * WORLD else y[:bs]
+    ours, reference = pair(model, (x, y), F.cross_entropy, bs, [*filling(), TokenNormalize()])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def by_hand(model, **options):
+    mesh = init_device_mesh("cpu", (WORLD,))
+    for unit in [*model.blocks, model]:
+        fully_shard(unit, mesh=mesh, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"reshard_after_forward": True}, {"reshard_after_forward": False}])
+@pytest.mark.parametrize("per_window", [1, 3])
+def test_a_model_that_the_user_has_sharded_with_batches_of_uneven_sizes(per_window, options):
+    model, data, sizes = Net(), padded_tokens(48, shortest=1), [5, 1, 3][:WORLD]
+    steps = torch.arange(48 // sum(sizes) * sum(sizes)).split(sum(sizes))
+    own = [tuple(each[step.split(sizes)[RANK]] for each in data) for step in steps]
+    filling = MicroBatch(2) if per_window == 1 else AccumulateGradients(n_batches=per_window * WORLD)
+    ours = learner(model, own, None, nn.CrossEntropyLoss(WEIGHT), [filling, GradientClip(0.1)])
+    by_hand(ours.model, **options)
+    used = tuple(each[: len(steps) * sum(sizes)] for each in data)
+    reference = learner(model, used, per_window * sum(sizes), nn.CrossEntropyLoss(WEIGHT), [GradientClip(0.1)])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def test_a_coupled_loss_sees_every_process():
+    model, data = Net(), (randn(25, 5), randn(25, 3))
+    ours, reference = pair(model, data, info_nce, 6, [MicroBatch(2)])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def collectives(learn):
+    with torch.profiler.profile() as profile:
+        learn.fit(1)
+    return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+
+def test_the_collectives_do_not_grow_with_the_micro_batches_and_the_blocks_see_just_those():
+    counts, data = [], classes(32 * WORLD)
+    for size in 8, 1:
+        ours, seen = learner(Net(), data, 16, F.cross_entropy, [MicroBatch(size)]).to_sharded(), []
+        ours.fit(1)
+        counts.append(collectives(ours))
+        ours.model.blocks[1].up.register_forward_hook(lambda _, xb, __, seen=seen: seen.append(len(xb[0])))
+        ours.fit(1)
+        assert Counter(seen).most_common(1)[0][0] == size and max(seen) <= max(size, 4)
+    assert counts[0] == counts[1]
+
+
+def wrapping(opt, **options):
+    return partial(OptimWrapper, opt=opt, **options)
+
+
+OPTIMIZERS = {
+    "Adam": Adam,
+    "Lamb": Lamb,
+    "ranger": ranger,
+    "torch's AdamW": wrapping(torch.optim.AdamW),
+    "torch's SGD": wrapping(torch.optim.SGD, momentum=0.9),
+}
+
+
+def three_groups(model):
+    return [params(model.first), params(model.blocks), params(model.last)]
+
+
+@fillings
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers_keep_their_state_and_follow_freezing(name, bs, filling):
+    def fit(learn):
+        learn.fit(1, 0.01)
+        learn.freeze()
+        learn.fit_one_cycle(1, 0.01)
+        learn.unfreeze()
+        learn.fit_one_cycle(1, slice(0.001, 0.01))
+
+    model, data, options = Net(), classes(), {"opt": OPTIMIZERS[name], "splitter": three_groups, "wd": 0.1}
+    ours = learner(model, data, 6 * WORLD, F.cross_entropy, **options)
+    reference = learner(model, data, 6 * WORLD, F.cross_entropy, **options)
+    with alone():
+        ours.fit(1, 0.01), reference.fit(1, 0.01)
+    ours.dls.loaders = [loader(data, bs)] * 2
+    train(ours.add_cbs(filling()).to_sharded(), reference, fit)
+    assert error(ours, reference, model) < 1e-8
+
+
+class Routed(Block):
+    "One layer is used by the first process's samples only, and one by nobody's."
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.rare, self.never = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, x):
+        is_rare = x.abs().amax(1, keepdim=True) > 50
+        return super().forward(x) + (is_rare * self.rare(x).tanh() if is_rare.any() else 0)
+
+
+@fillings
+@pytest.mark.parametrize("name", ["Adam", "torch's AdamW"])
+def test_parameters_that_some_processes_or_all_leave_unused(name, bs, filling):
+    model, (x, y) = Net(), classes()
+    model.blocks, x[0] = nn.Sequential(Routed(7), Routed(7)).double(), 1000
+    ours, reference = pair(model, (x, y), F.cross_entropy, bs, filling(), opt=OPTIMIZERS[name], wd=0.1)
+    train(ours, reference)
+    assert error(ours, reference, model) < 1e-8
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, pred, y):
+        return F.cross_entropy(pred * self.temperature, y)
+
+
+@fillings
+def test_a_loss_with_a_parameter(bs, filling):
+    ours, reference = pair(model := Net(), classes(25), Tempered(), bs, filling())
+    for learn in ours, reference:
+        learn.splitter = lambda model, learn=learn: [*model.parameters(), learn.loss_func.temperature]
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+    torch.testing.assert_close(ours.loss_func.temperature, reference.loss_func.temperature)
+
+
+@fillings
+@pytest.mark.parametrize("name", ["causal", "LoRA", "masked", "classification"])
+def test_hugging_face_with_tied_weights_chunks_and_gradients_in_place(name, bs, filling, monkeypatch):
+    monkeypatch.setitem(in_place.LEAST_BYTES, "cpu", 0)
+    model, items = keyword_models.task(name, 25)
+    cbs = [*filling(), *[ChunkOutputLayer()] * (name != "classification")]
+    ours = keyword_models.ours(model, keyword_models.torch_loader(items, bs), cbs).to_sharded()
+    reference = keyword_models.reference(model, keyword_models.torch_loader(items, 6 * WORLD))
+    train(ours, reference)
+    assert error(ours, reference, model) < EXACT_FLOAT32
+    expected = reference.model(keyword_models.collate(items)).item()
+    assert ours.recorder.values[-1][1] == pytest.approx(expected, rel=1e-5)
+
+
+@fillings
+def test_chunks_for_a_loss_outside_the_model_with_a_callback_that_reads_the_logits(bs, filling):
+    model, data = nn.Sequential(nn.Linear(5, 7), Block(7), Block(7), nn.Linear(7, 3)).double(), classes(24)
+    ours, reference = pair(model, data, F.cross_entropy, bs, [*filling(), ChunkOutputLayer()])
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+    watch, expected = Watch("after_batch", lambda learn: learn.pred.detach().clone() + 0), reference.model(data[0])
+    said(ours.fit, 1, cbs=watch)
+    torch.testing.assert_close(watch.seen[0], expected[RANK * bs :][:bs])
+
+
+@fillings
+def test_an_overflow_on_one_process_skips_the_window_on_all(bs, filling):
+    model, (x, y), window = Net().float(), classes(), 6 * WORLD
+    x, precision = x.float(), partial(CpuMixedPrecision, torch.float16, init_scale=64.0)
+    x[0, 0] = 1e6
+    ours = learner(model, (x, y), bs, F.cross_entropy, [*filling(), precision()]).to_sharded()
+    reference = learner(model, (x[window:], y[window:]), window, F.cross_entropy, [precision()])
+    train(ours, reference, lambda learn: learn.fit(1))
+    assert error(ours, reference, model) < 5e-3 and ours.scaler.get_scale() == 32
+
+
+@fillings
+def test_one_process_calls_the_model_or_cancels_a_batch(bs, filling):
+    def predict(callback):
+        with torch.no_grad():
+            callback.learn.model(callback.learn.xb[0][:1])
+
+    model, data = Net(), classes(36)
+    own = [RaiseAt("after_pred", 1, CancelBatchException), Callback(before_batch=predict)] * (RANK == WORLD - 1)
+    ours = learner(model, data, bs, F.cross_entropy, [*filling(), *own]).to_sharded()
+    # A split batch is cancelled whole.
+    gone = range(6 * WORLD) if any(isinstance(each, MicroBatch) for each in ours.cbs) else range(bs * WORLD)[-bs:]
+    rows = [[row for row in window.tolist() if row not in gone] for window in torch.arange(36).split(6 * WORLD)]
+    reference = learner(model, [(data[0][each], data[1][each]) for each in rows if each], None, F.cross_entropy)
+    train(ours, reference, lambda learn: learn.fit(1))
+    assert error(ours, reference, model) < EXACT
+
+
+@pytest.mark.parametrize("event", ["after_pred", "before_step"])
+def test_a_fit_after_an_interrupt(event):
+    ours, reference = pair(model := Net(), classes(), F.cross_entropy, 6, [MicroBatch(2)])
+    loaders = list(ours.dls.loaders)
+    with pytest.raises(KeyboardInterrupt):
+        ours.fit(1, cbs=RaiseAt(event, 1, KeyboardInterrupt))
+    assert ours.dls.loaders == loaders and not any("forward" in vars(each) for each in ours.model.modules())
+    train(ours, reference)
+    assert error(ours, reference, model) < EXACT
+
+
+def test_the_first_processes_weights_count_and_it_alone_prints():
+    torch.manual_seed(0)
+    first, data = Net(), classes()
+    torch.manual_seed(RANK)
+    ours = learner(Net(), data, 6, F.cross_entropy, progress=True).to_sharded(blocks="blocks.[01]", offload=True)
+    assert any(isinstance(each, ProgressCallback) for each in ours.cbs) == (RANK == 0)
+    train(ours, reference := learner(first, data, 6 * WORLD, F.cross_entropy))
+    assert_exact(ours, reference, first)
+
+
+@pytest.mark.parametrize("kind", ["torch", "torch, dropping", "list", "stream", "workers"])
+def test_loaders(kind):
+    model, data = Net(), classes(43)
+    items, cbs = list(zip(*data, strict=True)), [UpdatesPerEpoch(2)] * (kind == "stream")
+    make = {
+        "torch": partial(torch.utils.data.DataLoader, items, collate_fn=lambda own: [*map(torch.stack, zip(*own))]),  # noqa: B905
+        "torch, dropping": partial(torch.utils.data.DataLoader, items, drop_last=True),
+        "list": lambda bs: list(loader(data, bs)),
+        "stream": partial(torch.utils.data.DataLoader, Stream(items)),
+        "workers": partial(DataLoader, items, num_workers=1),
+    }[kind]
+    ours, reference = pair(model, data, F.cross_entropy, 6, [MicroBatch(2)], lambda: copy.deepcopy(cbs))
+    ours.dls.train, reference.dls.train = make(6), make(6 * WORLD)
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def test_samples_that_meet_and_batchnorm_are_said():
+    ours, _ = pair(nn.Sequential(Net(), nn.Softmax(0)), classes(), F.cross_entropy, 2, [AccumulateGradients(6 * WORLD)])
+    with warns("samples meet"):
+        ours.fit(1)
+    model = Net()
+    model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), nn.BatchNorm1d(14)).double()
+    with warns("sharded BatchNorm", "blocks.0.up.1"):
+        pair(model, classes(36), F.cross_entropy, 6, [MicroBatch(2)])[0].fit(1)
+
+
+REFUSED = ["AccumulateBatchNorm", "CheckpointActivations", "GrowNetwork", "GradientNoiseScale", "StepInBackward"]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_every_callback_works_or_is_refused(name, shared_folder):
+    case = Case([name])
+    window = 2 * WORLD * case.batches_per_window
+    ours = learner(case.model, case.data, 2, F.mse_loss, case.callbacks(window), path=shared_folder).to_sharded()
+    if name in REFUSED:
+        with refuses("needs the whole model", name):
+            ours.fit(1)
+        return
+    train(ours, reference := learner(case.start, case.data, window, F.mse_loss, case.retrace()))
+    assert error(ours, reference, case.start) < EXACT
+
+
+def test_what_cannot_work_is_refused():
+    def new(*cbs, model=None):
+        return learner(model or Net(), classes(), 6, F.cross_entropy, cbs)
+
+    for callback, name in [(MicroBatch(), "finds its own size"), (MicroBatch(2, pad_idx=0), "pad_idx")]:
+        with refuses("needs the whole model", name):
+            new(callback).to_sharded().fit(1)
+    for name in "check_accumulation", "memory_report", "bs_find", "per_sample_grads":
+        with refuses("not on shards", name):
+            getattr(new().to_sharded(), name)()
+    with refuses("needs the whole model", "distrib_ctx"), (ours := new().to_sharded()).distrib_ctx(cpu=True):
+        ours.add_cb(type("DistributedTrainer", (Callback,), {})()).fit(1)
+    with refuses("cannot shard", "temperature"):
+        (ours := new(model=nn.Sequential(Net(), Tempered()))).to_sharded()
+    assert not any(isinstance(each, DTensor) for each in ours.model.parameters())
+    fully_shard((ours := new(MicroBatch(2))).model.blocks[0], mesh=init_device_mesh("cpu", (WORLD,)))
+    with refuses("unsupported", "not on the whole of it last,"):
+        ours.fit(1)
+    (ours := new()).dls.train = torch.utils.data.DataLoader(range(9), batch_sampler=[[0], [1, 2]])
+    with refuses("cannot share"):
+        ours.to_sharded().fit(1)
+
+
+@pytest.fixture
+def shared_folder(tmp_path):
+    dist.broadcast_object_list(paths := [tmp_path], 0)
+    yield paths[0]
+    dist.barrier()
+
+
+@pytest.mark.parametrize("name", ["Adam", "ranger", "torch's AdamW"])
+def test_files_go_to_and_from_one_plain_process(name, shared_folder):
+    def new():
+        return pair(model, data, F.cross_entropy, 6, [MicroBatch(2)], opt=OPTIMIZERS[name], path=shared_folder)
+
+    model, data = Net(), classes()
+    (ours, reference), (again, plain) = new(), new()
+    train(ours, reference)
+    ours.save("sharded")
+    with alone(), patch("fastai.learner.distrib_barrier"):
+        plain.load("sharded", weights_only=False)
+        plain.save(f"plain{RANK}")
+    again.load(f"plain{RANK}", weights_only=False)
+    train(again, reference)
+    with alone():
+        two_epochs(plain)
+    assert max(error(again, reference, model), error(plain, reference, model)) < 1e-8
+
+
+def first(pair):
+    return pair[0]
+
+
+def second(pair):
+    return pair[1]
+
+
+def test_an_export_is_a_plain_learner_and_training_goes_on(shared_folder):
+    model, items = Net(), list(zip(*(data := classes()), strict=True))
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    ours, reference = pair(model, data, F.cross_entropy, 6, [], path=shared_folder)
+    loaders, ours.dls = ours.dls, Datasets(items, [first, second], splits=RandomSplitter()(items)).dataloaders(4)
+    ours.export()
+    ours.dls = loaders
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+    stored = (shared_folder / "export.pkl").read_bytes()
+    assert b"torch.distributed" not in stored and b"fastai_accum" not in stored
+    with alone(), patch("fastai.learner.distrib_barrier"):
+        opened = load_learner(shared_folder / "export.pkl")
+    assert opened.model.blocks[1].up.weight is opened.model.blocks[0].up.weight
+    torch.testing.assert_close(opened.model(data[0]), model(data[0]))
+
+
+@pytest.mark.parametrize("name", ["Adam", "torch's AdamW"])
+def test_resuming_bit_for_bit(name, shared_folder):
+    def build():
+        model = Net()
+        model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), nn.Dropout()).double()
+        model.first.requires_grad_(False)
+        ours = learner(model, data := classes(50), 6, F.cross_entropy, [MicroBatch(2), Resumable("run", 2)])
+        ours.dls.train, ours.opt_func = DataLoader(list(zip(*data, strict=True)), 6, shuffle=True), OPTIMIZERS[name]
+        return ours.to_sharded()
+
+    unbroken, _ = run(build, two_epochs, shared_folder / "unbroken")
+    for stop in 4, 3:
+        run(build, two_epochs, shared_folder, stop)
+    assert torch.equal(weights(run(build, two_epochs, shared_folder)[0].model), weights(unbroken.model))
+
+
+@pytest.mark.parametrize("kind", ["split", "gathered", "stream"])
+def test_resuming_on_the_next_number_of_processes(kind):
+    "Each launch takes the run in this folder a little further, and the one with a single process ends it."
+
+    def build(bs=12 // WORLD, is_sharded=True):
+        model, items = Net(), list(zip(*(data := classes(103)), strict=True))
+        model.first.requires_grad_(False)
+        filling, bs = (AccumulateGradients(12), 2) if kind == "gathered" else (MicroBatch(2), bs)
+        ours = learner(model, data, bs, F.cross_entropy, [filling, *[UpdatesPerEpoch(5)] * (kind == "stream")], Adam)
+        ours.dls.train = DataLoader(Stream(items), bs) if kind == "stream" else DataLoader(items, bs, shuffle=True)
+        return ours.add_cb(Resumable("run", 2)).to_sharded() if is_sharded else ours
+
+    if not (folder := os.environ.get("RUN_FOLDER")):
+        pytest.skip("it needs several launches")
+    (resumed, updates), warnings = said(run, build, two_epochs, f"{folder}/{kind}", 4 if WORLD > 1 else None)
+    assert ["another number of processes" in each for each in warnings] == [True] * (WORLD < 3)
+    if WORLD == 1:
+        unbroken, total = run(partial(build, is_sharded=False), two_epochs, folder)
+        assert updates == total - 4
+        torch.testing.assert_close(weights(resumed.model), weights(unbroken.model), rtol=1e-8, atol=1e-10)
+
+
+def wide():
+    return Net(width=256, depth=12).float(), (torch.randn(32 * WORLD, 48, 5), torch.randint(3, (32 * WORLD, 48)))
+
+
+def test_to_budget_is_kept_and_its_refusal_tells_the_truth():
+    def new():
+        return learner(model, data, 16, F.cross_entropy, opt=partial(SGD, mom=0.9))
+
+    def figure(pattern, refusal):
+        return read_bytes(re.search(pattern + r" ([\d.]+ \w+)", str(refusal.value))[1])
+
+    model, data = wide()
+    with refuses("nothing fits") as refusal:
+        new().to_sharded().to_budget("1MB")
+    least = torch.tensor(figure("would is", refusal))
+    dist.all_reduce(least, dist.ReduceOp.MAX)
+    ours = new().to_sharded().to_budget(budget := int(least * 1.08))
+    held = sum(each.to_local().nbytes for each in ours.model.parameters())
+    assert 1 < ours.micro_batch.micro_size < 16
+    assert 0.8 * budget < held + profiled_peak(partial(ours.fit, 1, 1e-3)) <= budget
+    with alone():
+        (reference := learner(model, data, 16 * WORLD, F.cross_entropy, opt=ours.opt_func)).fit(1, 1e-3)
+    assert error(ours, reference, model) < 1e-3
+
+
+@pytest.mark.skipif(WORLD != 2, reason="the advice is for two")
+def test_the_advice_to_take_more_processes():
+    def new(*cbs):
+        return learner(model, data, 2, F.cross_entropy, cbs, opt=Adam)
+
+    model, data = Net(width=256, depth=24).float(), (torch.randn(8, 5), torch.randint(3, (8,)))
+    with alone(), refuses("nothing fits") as refusal:
+        new().to_budget("1MB")
+    forecast = read_bytes(re.search(r"on 2 processes it would be about ([\d.]+ \w+)", str(refusal.value))[1])
+    ours = new(MicroBatch(1)).to_sharded()
+    held = sum(each.to_local().nbytes for each in ours.model.parameters())
+    assert held + profiled_peak(partial(ours.fit, 1)) == pytest.approx(forecast, rel=0.1)
