@@ -89,6 +89,7 @@ class ShardedProcesses(SharedProcesses):
         self._turns.meet()  # the metrics gather without asking
         if not is_in_window:
             self._turns.reshard()
+            self._passes.drop_unfinished_gradients()
 
     def can_overlap(self, loss: Tensor, parameters: list[Tensor]) -> bool:
         return False

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..core.runner import Runner
 from .turns import Turns
+from ..loss.trace import out_of_sight
 from ..model.blocks import blocks_of
 from ..model.norms import Norms
 from ..model.split_modules import split_forward
@@ -26,7 +27,14 @@ from ..utils.fastai_private import BACKWARD
 from ..utils.graphs import nodes_behind
 from ..utils.nests import tensors_in
 from ..utils.replicas import Replicas
-from ..utils.torch_private import DisableTorchFunction, local_part, registries
+from fastai_accum.utils.torch_private import (
+    DisableTorchFunction,
+    begins_fsdp_backward,
+    fsdp_state,
+    hook_registries,
+    local_part,
+    registries,
+)
 from ..utils.trials import IN_TRIAL
 
 # %% ../../nbs/distributed/03_sharded_passes.ipynb #dab0c602
@@ -52,6 +60,7 @@ class ShardedPasses:
             for name, parameter in module.named_parameters(recurse=False)
         }
         self._without_gradient, self._used = set[int](), set[int]()  # by their numbers
+        self._has_gradient = False  # that no window has completed
 
     @contextmanager
     def attached(self, runner: Runner) -> Iterator[None]:
@@ -65,6 +74,7 @@ class ShardedPasses:
                 stack.enter_context(_with_forward(block, split_forward(splitter, block)))
             for unit in filter(is_fully_sharded, self.model.modules()):
                 stack.enter_context(_with_forward(unit, partial(self._forward, unit, unit.forward)))
+                stack.enter_context(_hooks_unseen(unit))
             backward = partial(self._backward, runner.learn, getattr(runner.learn, BACKWARD))
             stack.enter_context(overridden(runner.learn, **{BACKWARD: backward}))
             yield
@@ -91,6 +101,7 @@ class ShardedPasses:
         return forward(*args, **kwargs)
 
     def _note_missing(self) -> None:
+        self._has_gradient = True
         self._without_gradient |= {
             n for n, each in enumerate(self.parameters) if each.requires_grad and each.grad is None
         }
@@ -98,6 +109,7 @@ class ShardedPasses:
     def _backward(self, learn: Any, backward: Callable[[], None]) -> None:
         if learn.loss_grad.requires_grad:
             self.turns.wait_for_backward()
+        begins_fsdp_backward(self.model, learn.loss_grad)
         with ExitStack() as stack:
             for node in nodes_behind(learn.loss_grad.grad_fn) if self._without_gradient else ():
                 if getattr(node, "variable", None) in self._numbers:
@@ -118,7 +130,33 @@ class ShardedPasses:
             own = self._used | {n for n, each in gradients.items() if each is not None and local_part(each).any()}
             for number in self._without_gradient.difference(*self.turns.meet(own)):
                 self.parameters[number].grad = None
-        self._without_gradient, self._used = set(), set()
+        self._without_gradient, self._used, self._has_gradient = set(), set(), False
+
+    def drop_unfinished_gradients(self) -> None:
+        "A process that has given up a window still gets its shard of what the others go on to compute."
+        for number, parameter in enumerate(self.parameters) if self._has_gradient else ():
+            if number in self._without_gradient:
+                parameter.grad = None
+            elif parameter.grad is not None:
+                local_part(parameter.grad).zero_()
+        self._without_gradient, self._used, self._has_gradient = set(), set(), False
+
+
+@contextmanager
+def _hooks_unseen(unit: nn.Module) -> Iterator[None]:
+    "What FSDP does around `forward` is no part of the loss, and is no reading of the logits."
+
+    def run(within: Any, hook: Any, *args: Any) -> Any:
+        with within():
+            return hook(*args)
+
+    with ExitStack() as stack:
+        for hooks, within in zip(hook_registries(unit), (out_of_sight, DisableTorchFunction), strict=True):
+            for key, hook in hooks.items():
+                if getattr(hook, "__self__", None) is fsdp_state(unit):
+                    stack.callback(hooks.update, {key: hook})
+                    hooks[key] = partial(run, within, hook)
+        yield
 
 
 def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Any:

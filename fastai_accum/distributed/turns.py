@@ -25,7 +25,13 @@ from ..utils.meter import may_fail
 from ..utils.nests import map_tensors
 from ..utils.replicas import Replicas
 from ..utils.snapshot import WITH_GATHERED_PARAMETERS, leaving_no_trace
-from ..utils.torch_private import CALL_OVERRIDE, DisableTorchFunction, is_sharded, own_call
+from fastai_accum.utils.torch_private import (
+    CALL_OVERRIDE,
+    DisableTorchFunction,
+    begins_fsdp_backward,
+    is_sharded,
+    own_call,
+)
 from ..utils.trials import IN_TRIAL, trial_mode
 
 # %% ../../nbs/distributed/02_turns.ipynb #18039253
@@ -148,6 +154,7 @@ class Turns:
             if goes_backward:
                 loss = stand_in_loss(output)
                 del output
+                begins_fsdp_backward(self.model, loss)
                 loss.backward(torch.zeros_like(loss))
 
 # %% ../../nbs/distributed/02_turns.ipynb #98aa8e25

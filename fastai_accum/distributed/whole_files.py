@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from fastai.learner import Learner
 from fastcore.basics import noop
+from fastcore.foundation import L
 from torch import Tensor, nn
 
 from .turns import host_group
@@ -51,6 +52,8 @@ def _failing_together() -> Iterator[None]:
 def save(learn: Learner, file: Any, with_opt: bool = True, **kwargs: Any) -> Any:
     weights = _whole(learn.model.state_dict(keep_vars=True))
     state = _whole(learn.opt.state_dict()) if with_opt and learn.opt else None
+    if state and state.get("slow_weights") is not None:  # Lookahead's
+        state["slow_weights"] = L(L(_whole(list(group))) for group in state["slow_weights"])
     with _failing_together(), ExitStack() as stack:
         stack.enter_context(overridden(learn.model, state_dict=lambda: weights))
         if state is not None:

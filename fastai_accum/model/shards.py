@@ -8,6 +8,7 @@ __all__ = ['laid_out_like', 'state_for_model', 'state_for_optimizer', 'own_param
 # %% ../../nbs/model/16_shards.ipynb #d814d047
 from typing import Any
 
+from fastcore.foundation import L
 from torch import Tensor, nn
 
 from .wrappers import is_fully_sharded
@@ -41,9 +42,9 @@ def state_for_optimizer(parameters: list[Tensor], state: dict[str, Any]) -> dict
         state = state | {"state": {index: moved(index, own) for index, own in by_index.items()}}
     else:
         state = state | {"state": [moved(*pair) for pair in enumerate(by_index)]}
-    if state.get("slow_weights") is not None:  # Lookahead's
+    if (slow := state.get("slow_weights")) is not None:  # Lookahead's
         remaining = iter(parameters)
-        state["slow_weights"] = map_tensors(lambda each: laid_out_like(next(remaining), each), state["slow_weights"])
+        state["slow_weights"] = L(L(laid_out_like(next(remaining), each) for each in group) for group in slow)
     return state
 
 # %% ../../nbs/model/16_shards.ipynb #ab123663

@@ -8,9 +8,10 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
            'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
-           'is_in_place', 'local_part', 'is_sharded', 'own_call', 'is_compiled', 'hook_registries',
-           'count_forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries', 'is_saved_buffer',
-           'gradient_hooks', 'accumulator_hooks', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
+           'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled',
+           'hook_registries', 'count_forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
+           'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'communication_hooks', 'has_live_workers',
+           'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -110,6 +111,17 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and local_part(value) is not value
+
+
+def fsdp_state(unit: Any) -> Any:
+    "What FSDP's hooks on a module that has been through `fully_shard` are methods of."
+    return unit._get_fsdp_state()
+
+
+def begins_fsdp_backward(model: nn.Module, loss: Tensor) -> None:
+    "FSDP waits for a gradient at the model's outputs, which a loss on deferred logits goes round."
+    if loss.requires_grad:
+        loss.register_hook(fsdp_state(model)._pre_backward)
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:

@@ -683,17 +683,6 @@ def test_bad_sizes_and_loaders_are_refused_on_every_process():
         ours.fit(1)
 
 
-@pytest.mark.parametrize("callback", [lambda: AccumulateGradients(8), CheckpointActivations])
-def test_fsdp_is_refused(callback):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    ours = learner(mlp(), classes(), 4, F.cross_entropy, [callback()])
-    fully_shard(ours.model, mesh=init_device_mesh("cpu", (WORLD,)))
-    with refuses("unsupported", "FSDP"):
-        ours.fit(1)
-
-
 @fillings
 def test_spectral_norm_moves_once_and_samples_that_meet_are_said(sizes, per_window, filling):
     model, data = mlp(), classes(48)

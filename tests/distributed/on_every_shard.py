@@ -62,7 +62,7 @@ from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resu
 from fastai_accum.model import in_place
 from fastai_accum.utils.sizes import read_bytes
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+dist.init_process_group("gloo", timeout=timedelta(seconds=int(os.environ.get("PATIENCE", 120))))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 
 
@@ -462,19 +462,11 @@ def test_files_go_to_and_from_one_plain_process(name, shared_folder):
     assert max(error(again, reference, model), error(plain, reference, model)) < 1e-8
 
 
-def first(pair):
-    return pair[0]
-
-
-def second(pair):
-    return pair[1]
-
-
 def test_an_export_is_a_plain_learner_and_training_goes_on(shared_folder):
-    model, items = Net(), list(zip(*(data := classes()), strict=True))
+    model, data = Net(), classes()
     model.blocks[1].up.weight = model.blocks[0].up.weight
     ours, reference = pair(model, data, F.cross_entropy, 6, [], path=shared_folder)
-    loaders, ours.dls = ours.dls, Datasets(items, [first, second], splits=RandomSplitter()(items)).dataloaders(4)
+    loaders, ours.dls = ours.dls, Datasets(data[0], splits=RandomSplitter()(data[0])).dataloaders(4)
     ours.export()
     ours.dls = loaders
     train(ours, reference)
