@@ -1,7 +1,10 @@
 """Timing, memory and tables for the benchmarks."""
 
 import gc
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
@@ -46,6 +49,14 @@ def interleaved(runs: dict[str, Callable[[], Any]], rounds: int, warm_up: bool =
             runs[name]()
             seconds[name].append(now() - start)
     return {name: times[warm_up:] for name, times in seconds.items()}
+
+
+def launched(script: str, processes: int, *arguments: str) -> str:
+    "What the script prints after RESULT, on that many CPU processes."
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command = [*torchrun, f"--nproc-per-node={processes}", script, *arguments]
+    return subprocess.check_output(command, env=environment, text=True).split("RESULT")[1].strip()
 
 
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> str:

@@ -7,8 +7,6 @@ hook counts the gradient's bytes. The bare loop uses `no_sync`.
 The accuracy is that of "BatchNorm from scratch", with each window of 32 dealt out to the processes.
 """
 
-import os
-import subprocess
 import sys
 import warnings
 from contextlib import nullcontext
@@ -19,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from batchnorm_scratch import train
-from common import interleaved, over_seeds, quiet_learner, ratio, table
+from common import interleaved, launched, over_seeds, quiet_learner, ratio, table
 from fastai.callback.training import GradientAccumulation
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -62,16 +60,9 @@ def speed() -> str:
     return table(["", "all-reduces per update", "time against the bare loop"], rows)
 
 
-def launched(processes: int, job: str) -> str:
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [*torchrun, f"--nproc-per-node={processes}", __file__, job]
-    return subprocess.check_output(command, env=environment, text=True).split("RESULT")[1].strip()
-
-
 def run() -> list[str]:
-    rows = [[f"sliding, micro-batch 2, {count} processes", launched(count, "accuracy")] for count in (2, 4)]
-    return [launched(2, "speed"), table(["", "accuracy, %"], rows)]
+    rows = [[f"sliding, micro-batch 2, {count} processes", launched(__file__, count, "accuracy")] for count in (2, 4)]
+    return [launched(__file__, 2, "speed"), table(["", "accuracy, %"], rows)]
 
 
 if __name__ == "__main__":

@@ -33,13 +33,15 @@ BENCHMARKS = [
     "batchnorm_cost",
     "processes",
     "stepping",
+    "sharding",
     "rotation",
     "checkpointing",
     "sequences",
     "long_runs",
 ]
-# Longest first, with the two that take 10 GB apart. The rest follow, and `processes` runs alone at the end.
+# Longest first, with the two that take 10 GB apart. The rest follow, and those that launch processes run alone.
 FIRST = ["budget", "language_models", "batchnorm_finetune", "batchnorm_unet", "batchnorm_exact", "padded_text"]
+ALONE = ["processes", "sharding"]
 INTRODUCTION = """---
 title: Benchmarks
 description: Every current figure, with its method
@@ -92,8 +94,8 @@ def main() -> None:
     names = parser.parse_args().names or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
-    start, others = time.monotonic(), [name for name in dict.fromkeys(FIRST + BENCHMARKS) if name != "processes"]
-    for group in others, ["processes"]:
+    start, others = time.monotonic(), [name for name in dict.fromkeys(FIRST + BENCHMARKS) if name not in ALONE]
+    for group in others, *([name] for name in ALONE):
         with multiprocessing.get_context("spawn").Pool(1 + (DEVICE.type == "cpu"), maxtasksperchild=1) as pool:
             for text in pool.imap_unordered(section, [name for name in group if name in names]):
                 print(f"{text}({(time.monotonic() - start) / 60:.0f} minutes so far)\n", flush=True)

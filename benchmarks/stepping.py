@@ -32,6 +32,11 @@ class OwnLoss(nn.Module):
         return self.model(input_ids=ids, labels=ids).loss
 
 
+def llama() -> nn.Module:
+    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 16, "num_attention_heads": 8}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=4000, tie_word_embeddings=True, **sizes)).to(DEVICE)
+
+
 def run() -> list[str]:
     def ours(make: Callable[[], list[Any]], opt: Any, updates: int) -> Any:
         batches = [{"input_ids": ids, "labels": ids}] * updates
@@ -51,8 +56,7 @@ def run() -> list[str]:
             moved.append(parameters_to_vector(learn.model.parameters()) - parameters_to_vector(start.parameters()))
         return f"{(moved[0] - moved[1]).norm() / moved[1].norm():.0e}"
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 16, "num_attention_heads": 8}
-    start = LlamaForCausalLM(LlamaConfig(vocab_size=4000, tie_word_embeddings=True, **sizes)).to(DEVICE)
+    start = llama()
     ids, size = torch.randint(4000, (8, 32), device=DEVICE), sum(each.nbytes for each in start.parameters())
     ways = {
         "`MicroBatch(1)`": list,

@@ -62,7 +62,7 @@ from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resu
 from fastai_accum.model import in_place
 from fastai_accum.utils.sizes import read_bytes
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=int(os.environ.get("PATIENCE", 120))))
+dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 
 
