@@ -1,14 +1,15 @@
 """Sharding
 
-The Llama of the last section on two processes of one thread each, on one machine's CPU, over gloo. Each takes 8
-micro-batches of one row of 32 tokens for an update. The error is that of one update under SGD, against plain fastai on
-all 16 rows in one process. The rest is under Adam. The peak is the larger of the processes': its weights plus what torch's
+The Llama of the last section on two processes of one thread each, on one machine's CPU, over gloo. Each takes 8 micro-
+batches of one row of 32 tokens for an update. The error is that of one update under SGD, against plain fastai on all 16
+rows in one process. The rest is under Adam. The peak is the larger of the processes': its weights plus what torch's
 profiler saw in a whole fit of two updates, over that of one process under `MicroBatch(1)`. Collectives are those of one
 update, counted by the profiler. Times are of a whole fit of three updates, in 5 rounds. The loop is written by hand on
 `fully_shard`, with torch's Adam.
 """
 
 import copy
+import gc
 import os
 import warnings
 from functools import partial
@@ -17,13 +18,14 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from common import interleaved, launched, megabytes, profiled_peak, quiet_learner, ratio, table
+from common import interleaved, launched, megabytes, quiet_learner, ratio, table
 from fastai.basics import SGD, Adam, noop
 from fastai.callback.progress import ProgressCallback
 from stepping import OwnLoss, llama
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.profiler._utils import traverse_dfs
 
 from fastai_accum import AccumulateGradients, MicroBatch, hf_learner
 
@@ -66,6 +68,23 @@ WAYS = {
     "`to_sharded`, `AccumulateGradients`": partial(ours, False),
     "`to_sharded`, `MicroBatch(1)`": partial(ours, True),
 }
+
+
+def profiled_peak(run: Any) -> int:
+    "The profiler misses what gloo's own threads free. Such a block counts until its place is given out again."
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = traverse_dfs(profile.profiler.kineto_results.experimental_event_tree())
+    blocks: dict[int, int] = {}
+    peak = 0
+    for event in sorted((each for each in events if each.name == "[memory]"), key=lambda each: each.start_time_ns):
+        start, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+        if abs(size) >= 1024:
+            blocks = {at: own for at, own in blocks.items() if at + own <= start or start + abs(size) <= at}
+            blocks |= {start: size} if size > 0 else {}
+            peak = max(peak, sum(blocks.values()))
+    return peak
 
 
 def measure() -> str:

@@ -181,7 +181,10 @@ def _refusal(choosers: list[tuple[Chooser, list[Callback]]], budget: int) -> str
             sentences.append(
                 f"With RotateLayers(0.25) it would be {show_need(plain.peak - saving.full + saving.rotated)}."
             )
-    return " ".join([*sentences, *_other_optimizers(learn, least.peak)])
+    sentences += _other_optimizers(learn, least.peak)
+    if plain.peak < math.inf and not bucket_bytes(learn):
+        sentences += _more_processes(learn, plain.peak, least.peak)
+    return " ".join(sentences)
 
 # %% ../../nbs/budget/to_budget.ipynb #7c645969
 def _choose_for_shards(learn: Learner, budget: int) -> tuple[Choice, dict[str, Callback]]:

@@ -205,7 +205,7 @@ class General(Window):
                 self.drop_gradients()
                 self._backward(loss)
         if runner.batchnorm.needs_replay and batch.samples:
-            self.let_go_of_graph()
+            self.runner.detach_results()
         if runner.replicas.count > 1 and batch.samples:
             runner.show(batch, pred=self.processes.own_rows(learn.pred, whole.samples))
         return target_weight

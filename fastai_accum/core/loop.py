@@ -137,6 +137,7 @@ class Loop:
         with ExitStack() as stack:
             stack.enter_context(self.source.processes.around_epochs())
             stack.callback(self.freezer.release)
+            stack.callback(runner.detach_results)
             if self.uses_window:
                 stack.enter_context(runner.batchnorm.attached(unwrapped(model)))
             # These come first, since what they put on the model must outlast any growth.

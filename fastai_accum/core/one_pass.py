@@ -239,7 +239,7 @@ class OnePass(Window):
         weighted = this.weights.weigh(trained, samples, expected)
         kind = runner.batchnorm.kind if this.goes_backward else Pass.FORWARD
         if weighted is not None and kind is Pass.FORWARD:
-            self.let_go_of_graph()
+            self.runner.detach_results()
         elif weighted is not None and kind is Pass.SWEEP:
             runner.batchnorm.sweep([weighted])
         elif weighted is not None:

@@ -237,6 +237,13 @@ class Runner:
         "Free the last micro-batch's graph. A loss stays, since callbacks read one even after a cancellation."
         self.show(pred=None, loss=_NO_LOSS, loss_grad=_NO_LOSS)
 
+    def detach_results(self) -> None:
+        "After a pass that did not go backward, and after a fit: a split call's graph and the learner hold each other."
+        for name in "pred", "loss", "loss_grad":
+            value = vars(self.learn).get(name)
+            if any(each.grad_fn is not None for each in tensors_in(value)):
+                self.show(**{name: map_tensors(Tensor.detach, value)})
+
     def snapshot(self) -> Snapshot:
         "For a redo or a replay."
         return Snapshot(self.learn.model, readers=self.users_code)

@@ -88,11 +88,6 @@ class Window(ABC):
         for listener in runner.listeners:
             listener.begin_pass()
 
-    def let_go_of_graph(self) -> None:
-        "After a pass that did not go backward, which would have freed it."
-        shown = {name: getattr(self.runner.learn, name) for name in ("pred", "loss", "loss_grad")}
-        self.runner.show(**map_tensors(Tensor.detach, shown))
-
     def before_replay(self, micro_batch: Callable[[], Batch], whole: Callable[[], Batch], size: int) -> None:
         for listener in self.runner.listeners:
             listener.before_replay(micro_batch, whole, size)

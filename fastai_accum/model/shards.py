@@ -12,6 +12,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from .wrappers import is_fully_sharded
+from ..utils.devices import device_of
 from ..utils.nests import map_tensors
 from ..utils.torch_private import is_sharded
 
@@ -54,9 +55,10 @@ def own_parameters(unit: nn.Module) -> set[Tensor]:
 
 
 def gathered_bytes(model: nn.Module) -> int:
-    "The most that lies gathered at once."
+    "The most that lies gathered at once. On a CPU, gloo makes two more copies of what it sends, which no meter sees."
     sizes = [sum(each.nbytes for each in own_parameters(unit)) for unit in model.modules() if is_fully_sharded(unit)]
-    return sum(sizes[:1]) + max(sizes[1:], default=0)
+    copies = 2 * max(sizes) if sizes and device_of(model).type == "cpu" else 0
+    return sum(sizes[:1]) + max(sizes[1:], default=0) + copies
 
 
 def refuse_shards(model: nn.Module, name: str) -> None:

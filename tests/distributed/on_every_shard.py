@@ -4,6 +4,7 @@ The reference is plain fastai in one process, on batches that hold every process
 """
 
 import copy
+import gc
 import os
 import re
 from collections import Counter
@@ -47,7 +48,6 @@ from support import (
     learner,
     loader,
     padded_tokens,
-    profiled_peak,
     randn,
     recorded_losses,
     said,
@@ -56,6 +56,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.profiler._utils import traverse_dfs
 from wording import refuses, warns
 
 from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resumable, TokenNormalize, UpdatesPerEpoch
@@ -515,6 +516,23 @@ def test_resuming_on_the_next_number_of_processes(kind):
         unbroken, total = run(partial(build, is_sharded=False), two_epochs, folder)
         assert updates == total - 4
         torch.testing.assert_close(weights(resumed.model), weights(unbroken.model), rtol=1e-8, atol=1e-10)
+
+
+def profiled_peak(run):
+    "The profiler misses what gloo's own threads free. Such a block counts until its place is given out again."
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = traverse_dfs(profile.profiler.kineto_results.experimental_event_tree())
+    blocks = {}
+    peak = 0
+    for event in sorted((each for each in events if each.name == "[memory]"), key=lambda each: each.start_time_ns):
+        start, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+        if abs(size) >= 1024:
+            blocks = {at: own for at, own in blocks.items() if at + own <= start or start + abs(size) <= at}
+            blocks |= {start: size} if size > 0 else {}
+            peak = max(peak, sum(blocks.values()))
+    return peak
 
 
 def wide():
