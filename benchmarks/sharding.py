@@ -4,7 +4,7 @@ The Llama of the last section on two processes of one thread each, on one machin
 batches of one row of 32 tokens for an update. The error is that of one update under SGD, against plain fastai on all 16
 rows in one process. The rest is under Adam. The peak is the larger of the processes': its weights plus what torch's
 profiler saw in a whole fit of two updates, over that of one process under `MicroBatch(1)`. Collectives are those of one
-update, counted by the profiler. Times are of a whole fit of three updates, in 5 rounds. The loop is written by hand on
+update, counted by the profiler. Times are of a whole fit of three updates, in 3 rounds. The loop is written by hand on
 `fully_shard`, with torch's Adam.
 """
 
@@ -105,6 +105,7 @@ def measure() -> str:
     def collectives(way: Any, micro_batches: int) -> int:
         counts = []
         for updates in 1, 2:
+            gc.collect()
             fit = way(copy.deepcopy(start), ids[: 2 * micro_batches, :4], updates, False)
             with torch.profiler.profile() as profile:
                 fit(1e-4)
@@ -122,7 +123,8 @@ def measure() -> str:
             partial(learner(copy.deepcopy(start), [ids[:16]] * 2, MicroBatch(1), Adam).fit, 1)
         )
     fits = {name: partial(way(copy.deepcopy(start), ids[:16], 3, True), 1e-4) for name, way in WAYS.items()}
-    seconds = interleaved(fits, 5, warm_up=False)
+    seconds = interleaved(fits, 3, warm_up=False)
+    fits.clear()
     rows = [
         [name, error(way), peak(way), collectives(way, 2), collectives(way, 16), ratio(seconds[name], seconds[LOOP])]
         for name, way in WAYS.items()

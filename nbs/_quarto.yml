@@ -24,7 +24,7 @@ website:
       - section: The large batch
         contents: [core/accumulate.ipynb, core/micro_batch.ipynb, text/tokens.ipynb, batchnorm/accumulate_batchnorm.ipynb, diagnose/check.ipynb]
       - section: Less memory
-        contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, stepping/in_backward.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
+        contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, stepping/in_backward.ipynb, distributed/to_sharded.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
       - section: More tools
         contents: [runs/long_runs.ipynb, hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
       - section: Guides

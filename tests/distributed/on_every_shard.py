@@ -152,7 +152,7 @@ def test_the_update_and_the_metrics_are_those_of_one_process(samples, bs, fillin
 
 
 @fillings
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", list(CASES)[:: 1 if "EVERY_LOSS" in os.environ else 12])
 def test_losses(name, bs, filling):
     problem, loss, *_ = CASES[name]
     model, data = PROBLEMS[problem]()

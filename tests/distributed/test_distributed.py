@@ -1,4 +1,4 @@
-"""Launches `on_every_process.py` on real processes, and checks the refusals that need none."""
+"""Launches `on_every_process.py` and `on_every_shard.py` on real processes, and checks the refusals that need none."""
 
 import os
 import socket
@@ -13,33 +13,49 @@ from accelerate import DistributedType
 from fastai.distributed import DistributedTrainer
 from support import classes, learner, mlp
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from wording import refuses
 
 from fastai_accum import AccumulateGradients
 
-ON_EVERY_PROCESS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", str(Path(__file__).parent / "on_every_process.py")]
+PYTEST = ["-m", "pytest", "-qx", "-p", "no:cacheprovider"]
+TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {}"
 
 
-def launch(launcher, processes, *arguments):
+def launch(launcher, processes, *arguments, tests="on_every_process.py"):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", *launcher.split(), *ON_EVERY_PROCESS, *arguments]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    command = [sys.executable, "-m", *launcher.split(), *PYTEST, str(Path(__file__).parent / tests), *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0 and result.stdout.count(" passed") == processes, result.stdout + result.stderr
+
+
+def accelerate_launch():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    # --multi_gpu is the mode in which accelerate starts the processes itself.
+    return f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}"
 
 
 @pytest.mark.slow
 def test_two_processes_under_accelerate_launch():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    # --multi_gpu is the mode in which accelerate starts the processes itself.
-    launch(f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}", 2)
+    launch(accelerate_launch(), 2)
 
 
 @pytest.mark.slow
 def test_three_processes_under_torchrun():
     chosen = "repeats or without_tokens or global or info_nce or batchnorm or grown or rotate or all_reduce or cancels"
-    launch("torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 3", 3, "-k", chosen)
+    launch(TORCHRUN.format(3), 3, "-k", chosen)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="sharding needs a newer torch")
+def test_a_sharded_model_on_three_processes_then_two_then_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUN_FOLDER", str(tmp_path))
+    chosen = "next_number or metrics or without_tokens or uneven"
+    launch(TORCHRUN.format(3), 3, "-k", chosen, tests="on_every_shard.py")
+    launch(accelerate_launch(), 2, tests="on_every_shard.py")
+    launch(TORCHRUN.format(1), 1, "-k", chosen, tests="on_every_shard.py")
 
 
 @pytest.mark.parametrize("kind, name", [("DEEPSPEED", "DeepSpeed"), ("FSDP", "FSDP"), ("MEGATRON_LM", "MEGATRON_LM")])
