@@ -3,9 +3,10 @@
 The Llama of the last section on two processes of one thread each, on one machine's CPU, over gloo. Each takes 8 micro-
 batches of one row of 32 tokens for an update. The error is that of one update under SGD, against plain fastai on all 16
 rows in one process. The rest is under Adam. The peak is the larger of the processes': its weights plus what torch's
-profiler saw in a whole fit of two updates, over that of one process under `MicroBatch(1)`. Collectives are those of one
-update, counted by the profiler. Times are of a whole fit of three updates, in 3 rounds. The loop is written by hand on
-`fully_shard`, with torch's Adam.
+profiler saw in a whole fit of two updates, over that of one process under `MicroBatch(1)`. It errs upwards, since the
+profiler misses what gloo's threads free. Collectives are those of one update, counted by the profiler on a narrow copy
+of the model. Times are of a whole fit of three updates, in 3 rounds. The loop is written by hand on `fully_shard`, with
+torch's Adam.
 """
 
 import copy
@@ -105,8 +106,7 @@ def measure() -> str:
     def collectives(way: Any, micro_batches: int) -> int:
         counts = []
         for updates in 1, 2:
-            gc.collect()
-            fit = way(copy.deepcopy(start), ids[: 2 * micro_batches, :4], updates, False)
+            fit = way(llama(width=16), ids[: 2 * micro_batches], updates, False)
             with torch.profiler.profile() as profile:
                 fit(1e-4)
             counts.append(sum(each.name().startswith("c10d::") for each in profile.profiler.kineto_results.events()))

@@ -32,8 +32,13 @@ class OwnLoss(nn.Module):
         return self.model(input_ids=ids, labels=ids).loss
 
 
-def llama() -> nn.Module:
-    sizes = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 16, "num_attention_heads": 8}
+def llama(width: int = 512) -> nn.Module:
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": width * 43 // 16,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 8,
+    }
     return LlamaForCausalLM(LlamaConfig(vocab_size=4000, tie_word_embeddings=True, **sizes)).to(DEVICE)
 
 
