@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -74,7 +74,7 @@ def _join_processes(device: torch.device) -> None:
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", device.index or 0)))
     if not dist.is_initialized():
         backend = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in {"cpu", device.type})
-        alone: Any = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        alone: Any = {} if "RANK" in os.environ else {"store": cast(Any, dist).HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(backend, **alone)
 
 

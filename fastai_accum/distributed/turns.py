@@ -150,7 +150,7 @@ class Turns:
             may_fail() if is_trial else nullcontext(),  # where the lender's fails too
             torch.set_grad_enabled(goes_backward),
         ):
-            output = self._run(*arguments, has_graph=goes_backward)
+            output = self._run(arguments[0], arguments[1], has_graph=goes_backward)
             if goes_backward:
                 loss = stand_in_loss(output)
                 del output
