@@ -28,6 +28,9 @@ from ..utils.sizes import bytes_in
 from ..utils.trials import SMALL
 
 # %% ../../nbs/core/16_parts.ipynb #f4a588c4
+_DEFERRED = "its logits are deferred"
+
+
 class Parts:
     "Those of the learner's model. `named` are the modules that the user has asked to have split."
 
@@ -54,6 +57,8 @@ class Parts:
     def examine(self, large: LargeBatch, size: int) -> None:
         "Raise `Redo` if the batch needs another route than it was about to take."
         runner, splitter, route = self.runner, self.splitter, self.runner.route
+        if splitter.state.whole.get(self.model) == _DEFERRED:
+            splitter.keep_whole(self.model, None)
         if self.named or not large.whole.samples or large.is_one_row:
             return
         if large.split:
@@ -81,6 +86,8 @@ class Parts:
         reason = found.obstacle or ("its head has stock BatchNorm" if found.has_batchnorm_head else None)
         if route.is_general and found.note:  # only the last micro-batch's would be left
             reason = reason or f"the model leaves a value of the batch in {found.note}"
+        if route.is_general and found.defers and not large.split:  # joined, they would be computed
+            reason = reason or _DEFERRED
         if reason and self.model not in splitter.state.whole:
             splitter.keep_whole(self.model, reason)
         if self.model in splitter.state.whole and (not route.general or (found.obstacle and route.is_choice)):

@@ -35,7 +35,7 @@ class ChunkOutputLayer(WindowCallback):
     def _on_aside(self, reason: str) -> None:
         pass
 
-    def _find(self) -> nn.Module:
+    def _find(self) -> nn.Linear:
         model = unwrapped(self.learn.model)
         found = [output_layer(model)] if self._layer is None else select(model, self._layer, "layer")
         if len(found) != 1 or not isinstance(found[0], nn.Linear):

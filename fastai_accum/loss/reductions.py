@@ -165,14 +165,16 @@ class Reductions:
         if legacy != (None, None):
             arguments["reduction"] = legacy_reduction(*legacy)
         reduction = arguments["reduction"]
+        deferred = next((each for each in arguments.values() if isinstance(each, Deferred)), None)
+        call = function if deferred is None else partial(deferred.call, function)
         if function in CLASS_LOSSES and not arguments["target"].is_floating_point():
-            return self._class_loss(function, arguments)
-        if self.keeps_elements and function in ELEMENT_LOSSES and arguments.get("weight") is None:
+            return self._class_loss(call, arguments)
+        if self.keeps_elements and function in ELEMENT_LOSSES and arguments.get("weight") is None and deferred is None:
             self.counted = None if self.also_ignored is None else arguments["target"] != self.also_ignored
             if reduction in ("mean", "sum"):
                 elements = function(**{**arguments, "reduction": "none"})
                 return self.reduced(reduction, elements, getattr(elements, reduction)())
-        result: Tensor = function(**arguments)
+        result: Tensor = call(**arguments)
         if reduction in ("none", "sum"):
             return result if reduction == "none" else Term("sum", result)
         if function in CLASS_LOSSES:  # targets that are probabilities
@@ -181,15 +183,13 @@ class Reductions:
         else:
             count = mean_denominator(function, arguments)
         if isinstance(count, Tensor) or count == 0:
-            result = function(**{**arguments, "reduction": "sum"}) / nonzero(count)
+            result = call(**{**arguments, "reduction": "sum"}) / nonzero(count)
         return Term("ratio" if isinstance(count, Tensor) else "mean", result, count)
 
     def _class_loss(self, function: Any, arguments: dict[str, Any]) -> Term | Tensor:
         reduction, weight, ignored = arguments["reduction"], arguments["weight"], arguments["ignore_index"]
         self.ignore_index = ignored = DEFAULT_IGNORE_INDEX if ignored is None else ignored
         target = arguments["target"]
-        if isinstance(arguments["input"], Deferred):  # the trace has switched its own handling off
-            function = partial(arguments["input"].class_loss, function)
         if self.also_ignored not in (None, ignored):
             target = arguments["target"] = target.long().masked_fill(target == self.also_ignored, ignored)
         self.counted = counted = target != ignored

@@ -46,6 +46,7 @@ class Examination:
     is_repeatable: bool = True  # whether the same samples give the same result
     takes_halves: bool = False  # of the samples
     returns_leaf: bool = False
+    defers: bool = False  # some of its result
     with_scalars: frozenset[nn.Module] | None = None  # the modules that return one; None if it could not be run
     output: tuple[Any, Any] | None = None  # its form and its axes, if the samples come first throughout
     result_bytes: float = 0  # for each sample
@@ -172,6 +173,7 @@ def examine(
         if parts and all(run.axes is not None and run.form == whole.form for run in (whole, *parts))
         else None,
         returns_leaf=whole.returns_leaf,
+        defers=whole.defers,
         with_scalars=frozenset(whole.with_scalars),
         result_bytes=whole.result_bytes / samples.whole.samples,
         saved_bytes=whole.saved_bytes / samples.whole.samples,

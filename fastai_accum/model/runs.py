@@ -158,6 +158,7 @@ class Run:
     gradients: dict[Any, list[SquareSums]] = field(default_factory=dict)  # by the first layer, or the input's place
     small_gradients: Tensor | None = None  # of parameters, in one vector
     with_scalars: set[nn.Module] = field(default_factory=set)  # the layers that returned one
+    defers: bool = False
     returns_leaf: bool = False  # that is no parameter and needs a gradient, as for a derivative in the loss
     form: tuple[Any, ...] = ()  # of the result
     axes: Any = None  # of that, if they are plain
@@ -323,7 +324,8 @@ def _note_result(run: Run, output: Any, samples: int) -> list[Tensor]:
         rows = [leaf for leaf in leaves_in(output) if has_rows(leaf)]
         is_plain = all(isinstance(leaf, Tensor) and len(leaf) == samples for leaf in rows)
         run.form, run.axes = form_of(output), axes_by_size([output], [samples]) if is_plain else None
-        run.result_bytes = math.inf if any(isinstance(each, Deferred) for each in result) else bytes_in(result)
+        run.defers = any(isinstance(each, Deferred) for each in result)
+        run.result_bytes = math.inf if run.defers else bytes_in(result)
         run.returns_leaf = any(type(each) is Tensor and each.is_leaf and each.requires_grad for each in result)
     return result
 

@@ -27,8 +27,9 @@ class Deferred(Tensor):
         "All its values, without a graph. That does not count as a read."
         raise NotImplementedError
 
-    def class_loss(self, function: Any, **arguments: Any) -> Tensor:
-        "`cross_entropy` or `nll_loss` with this as its input."
+    @staticmethod
+    def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        "One of torch's functions on such tensors, where torch's own handing over is switched off."
         raise NotImplementedError
 
     def bytes_kept(self, keeps_unread: bool) -> dict[Any, int]:

@@ -7,11 +7,11 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
-           'only_makes_tensors', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version',
-           'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled',
-           'hook_registries', 'count_forward_hooks', 'has_output_hook', 'has_backward_hook', 'registries',
-           'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'communication_hooks', 'has_live_workers',
-           'FunctionMode', 'as_edges']
+           'only_makes_tensors', 'named_arguments', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work',
+           'version', 'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call',
+           'is_compiled', 'hook_registries', 'count_forward_hooks', 'has_output_hook', 'has_backward_hook',
+           'registries', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'communication_hooks',
+           'has_live_workers', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -68,6 +68,13 @@ def unfolds_patches(x: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
 def only_makes_tensors(operation: Any) -> bool:
     "Whether a dispatched operation is one of torch's own that returns new tensors, and does nothing else."
     return getattr(operation, "namespace", None) == "aten" and not (operation.is_view or operation._schema.is_mutable)
+
+# %% ../../nbs/utils/01_torch_private.ipynb #f801d95f
+def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    "Those of a dispatched operation, with the default of its `dim`."
+    declared = operation._schema.arguments
+    defaults = {each.name: each.default_value for each in declared if each.name == "dim" and each.has_default_value()}
+    return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
 
 # %% ../../nbs/utils/01_torch_private.ipynb #0a363cf0
 def is_transforming() -> bool:

@@ -34,12 +34,12 @@ from support import (
     trained_pair,
 )
 from text_models import VOCABULARY, CausalLM, awd_lstm_learner, padded_ids, token_loss
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 from wording import refuses
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, TokenNormalize
-from fastai_accum.logits import deferring, projection
+from fastai_accum.logits import deferring, projection, tensor
 from fastai_accum.model import in_place
 
 WORDS = 23
@@ -188,10 +188,9 @@ class Reversed(torch.autograd.Function):
 
 
 READERS = {
-    "softmax": (unchanged, lambda pred, y: flat(pred, y) + pred.softmax(-1).square().mean()),
+    "over the positions": (unchanged, lambda pred, y: flat(pred, y) + pred.softmax(1).square().mean()),
     "soft targets": (unchanged, lambda pred, y: F.cross_entropy(pred.mT, F.one_hot(y.abs() % WORDS, WORDS).mT * 1.0)),
     "some classes": (lambda x: x[..., :-1], lambda pred, y: flat(pred, y.clamp(max=WORDS - 2))),
-    "a tensor's scale": (lambda x: x * torch.linspace(1, 2, WORDS), flat),
     "in place": (changed_in_place, flat),
     "scaled in place": (lambda x: x.mul_(2), flat),
     "hook": (hooked, flat),
@@ -208,12 +207,9 @@ def test_what_reads_the_logits_gets_them_and_is_named(finish, loss):
     assert len(messages) == 1 and "ChunkOutputLayer steps aside" in messages[0]
 
 
-def test_the_general_route_is_named():
+def test_the_general_route_splits_what_lies_before_the_layer():
     model = Words()
-    (ours, reference), (message,) = said(
-        chunked_pair, model, text(), flat, lambda: ([MicroBatch(3, whole_loss=True)], 16)
-    )
-    assert error(ours, reference, model) < EXACT and "general route" in message
+    assert_exact(*chunked_pair(model, text(), flat, lambda: ([MicroBatch(3, whole_loss=True)], 16)), model)
 
 
 @pytest.mark.parametrize("way", [WAYS["alone"], WAYS["split"]], ids=["alone", "split"])
@@ -297,26 +293,55 @@ STEPS = [
     lambda x: x.detach(),
     lambda x: F.dropout(x, 0.5),
     lambda x: x.unbind(0)[-1][None],
+    lambda x: x.softmax(-1) * x,
+    lambda x: x - x[:1],
+    lambda x: x - x.flip(0),
+    lambda x: x.cumsum(-1),
+    lambda x: x.renorm(2, -1, 0.5),
+    lambda x: x * torch.rand(x.shape[1], 1) + torch.rand(x.shape[-1]),
+    lambda x: torch.rand(x.shape).mT.contiguous().mT * x,
+    lambda x: x - x.logsumexp(-1, keepdim=True),
+    lambda x: x.masked_fill(x > 0.5, 0.1),
+    lambda x: F.normalize(x, dim=-1),
+    lambda x: x[torch.ones(x.shape[:2], dtype=torch.bool)][None],
+    lambda x: torch.cat([x.detach(), x.detach()], 1),
+    lambda x: Reversed.apply(x) + 2 * x,
+    lambda x: x + torch.no_grad()(torch.exp)(x / 9),
+    lambda x: x * torch.no_grad()(Tensor.squeeze)(x[None], 0),
+]
+ENDS = [
+    lambda x: F.cross_entropy(x.mT, torch.randint(-1, x.shape[-1], x.shape[:-1]), ignore_index=-1, reduction="sum"),
+    lambda x: F.cross_entropy(x.flatten(0, 1), torch.rand(x.shape).double().flatten(0, 1), label_smoothing=0.1),
+    lambda x: F.kl_div(x, (x / 9).log_softmax(-1), reduction="batchmean", log_target=True),
+    lambda x: x.sum(-1),
+    lambda x: x.sum(1),
+    lambda x: x.mean((0, -1), keepdim=True),
+    lambda x: x.mean(),
+    lambda x: x.logsumexp(-1),
+    lambda x: x.gather(-1, torch.randint(x.shape[-1], (*x.shape[:-1], 2))),
+    lambda x: x.gather(-1, torch.zeros(1, 1, 1, dtype=torch.long)),
+    lambda x: x.amax(-1) * x.max(-1, keepdim=True).values[..., 0].detach(),
+    lambda x: (x + torch.rand(x.shape)).topk(min(2, x.shape[-1])).values,
+    lambda x: x.norm(dim=-1),
 ]
 
 
-@settings(max_examples=300)
-@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(["cross_entropy", "sum", "logsumexp"]))
-def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(steps, end):
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(ENDS), st.booleans())
+def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(steps, end, is_frozen):
     tensors = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 4, 2), (5, 2), (5,)]]
+
+    tensors[1:] = [each.requires_grad_(not is_frozen) for each in tensors[1:]]
 
     def outcome(linear):
         torch.manual_seed(0)
         x = linear(*tensors)
         for step in steps:
             x = step(x)
-        if end == "cross_entropy":
-            loss = F.cross_entropy(x.mT, torch.randint(-1, x.shape[-1], x.shape[:-1]), ignore_index=-1, reduction="sum")
-        else:
-            loss = getattr(x, end)(-1).sin().sum()
-        return loss, loss.requires_grad and torch.autograd.grad(loss, tensors), x.tolist()
+        loss, trained = end(x).sin().sum(), tensors[: 1 if is_frozen else 3]
+        return loss, loss.requires_grad and torch.autograd.grad(loss, trained), x.tolist()
 
-    torch.testing.assert_close(outcome(deferring.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(outcome(tensor.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -335,7 +360,7 @@ def test_a_penalty_on_the_gradient(frozen):
 @ways
 def test_the_weight_is_not_copied_for_logits_that_nothing_reads(way, monkeypatch):
     unread = []
-    monkeypatch.setattr(deferring, "settle", lambda _: unread.extend(deferring.UNREAD))
+    monkeypatch.setattr(deferring, "settle", lambda _: unread.extend(tensor.UNREAD))
     gc.collect()
     cbs, bs = way()
     learner(Words(), text(), bs, flat, [ChunkOutputLayer(), *cbs]).fit(1)
