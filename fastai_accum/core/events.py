@@ -36,6 +36,7 @@ class Handler(NamedTuple):
     callback: Callback
     is_per_update: bool
     is_users: bool  # whether the code that answers is neither fastai's nor ours
+    is_ours: bool
 
 # %% ../../nbs/core/00_events.ipynb #29e3080e
 class Events:
@@ -52,7 +53,12 @@ class Events:
             self._callbacks, self._handlers, self._reads = list(self.learn.cbs), {}, {}
         if event not in self._handlers:
             self._handlers[event] = [
-                Handler(callback, is_a(callback, *self._per_update), package not in ("fastai", "fastai_accum"))
+                Handler(
+                    callback,
+                    is_a(callback, *self._per_update),
+                    package not in ("fastai", "fastai_accum"),
+                    package == "fastai_accum",
+                )
                 for callback in self.learn.cbs.sorted("order")
                 if (code := _code_for(callback, event)) is not None
                 for package in [str(getattr(code, "__module__", "")).partition(".")[0]]

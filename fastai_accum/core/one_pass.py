@@ -29,6 +29,7 @@ from ..loss.proof import Proof
 from ..loss.reductions import Reductions
 from ..loss.tape import Tape
 from ..loss.terms import Count, GradientWeights, Key, Term, add_totals
+from ..model.half_sums import HalfSums
 from ..model.hooks import HeldHooks
 from ..model.in_place import keeping_casts
 from ..model.norms import Pass
@@ -112,7 +113,8 @@ class OnePass(Window):
             self._estimates = bool(batchnorm.samples_for_first_estimate) and not self.options.is_trial
         if (self._settles or self._estimates) and not self.options.is_trial:
             batchnorm.go_forward_only()
-        if is_new or has_users_code or self._may_replay or runner.events.handlers("after_loss"):
+        may_add_term = runner.events.handlers("after_loss") and not runner.known_kind
+        if is_new or has_users_code or self._may_replay or may_add_term:
             runner.drop_graph()
             self._start = self.options.start or runner.snapshot()
             self._pass.goes_backward = self.options.is_trial or not findings.expected.counts
@@ -121,6 +123,9 @@ class OnePass(Window):
         if runner.autocast and not may_change:  # a weight, behind its version's back
             self._casts = {}
         self.hooks = HeldHooks(self.parameters)
+        self.half_sums = HalfSums(
+            self.parameters, self._samples / first.samples / runner.replicas.count if first else 0
+        )
         self.begin_pass()
         return Evidence(runner, self._start if has_users_code else None, self.options.may_redo, self.options.room)
 
@@ -145,9 +150,11 @@ class OnePass(Window):
         is_wanted = (
             evidence is not None and evidence.is_in_doubt and 1 < batch.samples == cast(Outline, evidence.first).samples
         )
+        if not is_wanted:
+            return False
         is_regular = batch.is_plain or not (first_unaligned(batch.axes) or batch.items_per_row != 1)
         may_be_cut = found.are_apart and found.takes_halves and not found.carried
-        return is_wanted and is_regular and may_be_cut and not self.runner.batchnorm.has_stock_layers
+        return is_regular and may_be_cut and not self.runner.batchnorm.has_stock_layers
 
     def add(self, batch: Batch, after_loss: Callable[[], None] = noop, shown: Shown | None = None) -> Count:
         "`after_loss` is called while the learner shows the micro-batch. Its loss is added to `shown` too."
@@ -261,7 +268,9 @@ class OnePass(Window):
         "Average during the last backward pass, if every process will need the same correction and no other pass."
         runner, averaging = self.runner, self.processes.averaging
         assert averaging is not None
-        is_willing = not (self._may_replay or runner.listeners) and averaging.can_overlap(loss, self.parameters)
+        is_willing = not (self._may_replay or runner.listeners or self.half_sums.is_needed) and averaging.can_overlap(
+            loss, self.parameters
+        )
         self.has_overlapped = self._vote(self._pass.weights.only_expected() if is_willing else None)
         return averaging.along_with(loss) if self.has_overlapped else loss
 

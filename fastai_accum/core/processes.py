@@ -18,6 +18,7 @@ from .runner import Runner
 from ..loss.terms import Key
 from ..model.outputs import Output
 from ..utils.snapshot import RandomState
+from ..utils.torch_private import all_parameters
 
 # %% ../../nbs/core/05_processes.ipynb #feb183ca
 class Averager(Protocol):
@@ -47,7 +48,7 @@ class Processes:
 
     def parameters(self) -> Iterable[Tensor]:
         "The model's, as the optimizer knows them."
-        return self.runner.learn.model.parameters()
+        return all_parameters(self.runner.learn.model)
 
     def agreed(self, guesses: dict[Key, float]) -> dict[Key, float]:
         "Of a window's denominators. Where the gradient is shared, all must weigh by the first guess that any made."

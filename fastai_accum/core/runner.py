@@ -6,7 +6,7 @@
 __all__ = ['Expected', 'Findings', 'Reading', 'stand_in_loss', 'Runner']
 
 # %% ../../nbs/core/03_runner.ipynb #7e50e58f
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -69,6 +69,9 @@ class Findings:
     expected: Expected = field(default_factory=Expected)
     kinds: frozenset[Kind] = frozenset()  # of the loss's terms
     loss_func: Any = None  # of the latest
+    known: tuple[Hashable, Kind] | None = (
+        None  # the set-up in which it was one of torch's losses and no more, and its kind
+    )
     last_loss: Any = None  # the calls and the constants of that
     verdict: str = ""  # on the latest, with its route and grounds
 
@@ -206,9 +209,22 @@ class Runner:
         return [] if self.is_standing_in else [*own, *self.events.users(*LOSS_EVENTS)]
 
     @property
+    def set_up(self) -> Hashable:
+        "What `Findings.known` holds for."
+        learn = self.learn
+        keys = [tuple(each) if isinstance(each, dict) else None for each in learn.xb]
+        return id(learn.loss_func), id(self.findings.examination), learn.training, *keys
+
+    @property
+    def known_kind(self) -> Kind | None:
+        "Of a loss that a library's model takes itself, once a window has shown it to be a stock one."
+        known = self.findings.known
+        return known[1] if known and known[0] == self.set_up else None
+
+    @property
     def has_users_code(self) -> bool:
         "Whether anything but torch's and fastai's own code can shape a batch's loss."
-        is_own = bool(self.users_code) or not is_stock(self.learn.loss_func)
+        is_own = bool(self.users_code) or not (is_stock(self.learn.loss_func) or self.known_kind)
         return not self.is_standing_in and (
             is_own or (self.sees_small_batches and bool(self.events.users("before_batch")))
         )
@@ -281,7 +297,7 @@ class Runner:
         self.show(batch, pred=None, loss=_NO_LOSS, loss_grad=_NO_LOSS)
         if trace.follows_rows:
             # What fastai's own callbacks draw for each batch, such as CutMix's `lam`, may differ within a window.
-            for callback, _, is_users in self.events.handlers("before_batch"):
+            for callback, _, is_users, _ in self.events.handlers("before_batch"):
                 trace.add_constants(
                     each for each in vars(callback).values() if isinstance(each, Tensor) and not is_users
                 )
@@ -366,10 +382,11 @@ class Runner:
             changed = reading.player.play(name, self._shown(reading), reading.trace)
             reading.reported = changed.get("reported", reading.reported)
             self.show(**{key: value for key, value in changed.items() if key in OF_THE_BATCH})
-        else:
-            tape = reading.trace.tape
-            with tape.stage(name, partial(self._shown, reading)) if tape else nullcontext():
+        elif tape := reading.trace.tape:
+            with tape.stage(name, partial(self._shown, reading)):
                 run()
+        else:
+            run()
 
     @contextmanager
     def _watching(self, reading: Reading, shapes_loss: Callable[[], bool]) -> Iterator[None]:
@@ -410,14 +427,21 @@ class Runner:
 
     def _fire(self, reading: Reading, event: str, is_traced: bool = True) -> None:
         def run() -> None:
-            for handler in self.events.handlers(event):
-                self._answer(reading, handler, event, is_traced)
+            for handler in handlers:
+                if handler.is_ours and reading.tape is None:
+                    handler.callback(event)
+                else:
+                    self._answer(reading, handler, event, is_traced)
 
-        if self.events.handlers(event) and not self.is_standing_in:
+        if (handlers := self.events.handlers(event)) and not self.is_standing_in:
             self._stage(reading, event, run)
 
     def _call_loss(self, reading: Reading) -> None:
-        learn, is_own = self.learn, not is_stock(self.learn.loss_func)
+        learn = self.learn
+        if reading.tape is None and reading.traces_model and is_ours(learn.loss_func):  # it only hands the model's on
+            learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+            return
+        is_own = not is_stock(learn.loss_func)
         changes = AttributeChanges([learn.loss_func]) if is_own and hasattr(learn.loss_func, "__dict__") else None
         loss_func, arguments = learn.loss_func, (learn.pred, *learn.yb)
         with self._watching(reading, lambda: True) if is_own else nullcontext(), reading.trace.stage(BY_USER * is_own):
@@ -473,9 +497,9 @@ class Runner:
         terms = trace.terms(loss)
         reading.target_weight = self.objective.target_weight(trace.reductions, terms)
         learn.loss_grad = learn.loss = loss
-        if events.handlers("after_loss") or events.handlers("before_backward"):
-            # Each needs a copy of its own, which they may change in place.
-            learn.loss_grad, learn.loss = trace.copy(loss), trace.copy(loss)
+        if later := events.handlers("after_loss") + events.handlers("before_backward"):
+            if not all(handler.is_ours for handler in later):  # they may change either in place
+                learn.loss_grad, learn.loss = trace.copy(loss), trace.copy(loss)
             trace.reductions.keeps_elements = False
             self._fire(reading, "after_loss")
             if all(term.kind == "fixed" for term in terms):  # a callback has put the model's own loss in its place

@@ -33,8 +33,9 @@ from ..loss.layouts import Unproved
 from ..loss.origins import BY_CALLBACK, RESCALED, UNRETURNED
 from ..loss.player import Player
 from ..loss.proof import Agreement, Proof, Traced, are_same
+from ..loss.stock import TORCH_LOSSES, is_of_a_library
 from ..loss.tape import Tape
-from ..loss.terms import Term
+from ..loss.terms import Kind, Term
 from ..model.split_call import UNRETURNED_VALUE, has_new_tensor
 from ..utils.code import Mentioned
 from ..utils.meter import is_out_of_memory, may_fail
@@ -42,7 +43,7 @@ from ..utils.nests import tensors_in, with_tensors
 from ..utils.replicas import Replicas
 from ..utils.sizes import bytes_in, show_bytes
 from ..utils.snapshot import Snapshot
-from ..utils.torch_private import version
+from ..utils.torch_private import DisableTorchFunction, version
 
 # %% ../../nbs/core/07_verdict.ipynb #56b0612c
 class Redo(Exception):
@@ -57,6 +58,23 @@ def unseen_state(runner: Runner) -> str | None:
     return None if found is None else f"it may use up a {type(found).__name__}"
 
 # %% ../../nbs/core/07_verdict.ipynb #bd282a2f
+_STOCK_NAMES = {function.__name__ for function in TORCH_LOSSES}
+
+
+def _stock_kind(runner: Runner, reading: Reading, traced: Traced, terms: list[list[Term]]) -> Kind | None:
+    "If the loss is what one of torch's has returned inside a library's model, with no code of the user's."
+    with_scalars = runner.findings.examination.with_scalars
+    if runner.users_code or not with_scalars or not terms or len(traced.terms[0]) != 1 or len(terms[0]) != 1:
+        return None
+    with DisableTorchFunction():
+        is_stock = reading.trace.origin(reading.scalars[0]).name in _STOCK_NAMES
+    (found,), (proved,) = traced.terms[0], terms[0]
+    is_proved = (
+        found.kind == proved.kind and found.denominator is proved.denominator and proved.times(1) is proved.value
+    )
+    return found.kind if is_stock and is_proved and all(map(is_of_a_library, with_scalars)) else None
+
+
 class Evidence:
     "What the micro-batches of one window have shown about their loss."
 
@@ -71,6 +89,8 @@ class Evidence:
         self.reason_to_stay_whole: str | None = None  # why later batches had better take the general route
         self.verdict = ""  # once it has concluded
         self._is_said = self._is_watched = False
+        self._known = runner.known_kind
+        self._stock_kinds: set[Kind | None] = set()  # of the micro-batches' losses, or None for one that is not stock
         self._effects: list[Effects] = []  # of the window's first call
         self._may_count = False  # by the length of a list, as that call has shown
         self.start_again()
@@ -104,7 +124,11 @@ class Evidence:
         self._micro_batches += 1
         if self.start is None:
             complete_reading(runner, reading, is_split=True)
-            return reading, Proof(), reading.traced.terms
+            terms = reading.traced.terms
+            if self._known and terms and [term.kind for term in terms[0]] != [self._known]:
+                runner.note(known=None)
+                self.give_up("the model's own loss has taken another form in the middle of the fit")
+            return reading, Proof(), terms
         pred = self._copy_of_prediction(reading, is_first)
         self._bytes = self._bytes or bytes_per_sample(reading) * window
         self._complete(reading)
@@ -117,6 +141,7 @@ class Evidence:
         terms = self.agreement.weigh(traced, proof, batch.samples)
         assert reading.own_proof is not None and reading.tape is not None
         self._flags |= traced.flags
+        self._stock_kinds.add(_stock_kind(runner, reading, traced, terms))
         self._bytes = bytes_per_sample(reading) * window if is_first else self._bytes
         is_summed = reading.watches and any(term.kind == "sum" for term in terms[1])  # so the whole batch's is larger
         if (
@@ -333,6 +358,8 @@ class Evidence:
         if not (reason or any(each & RESCALED for each in flags)):
             proved = "proved: the loss is made of sums over denominators"
             self.verdict = f"The one-pass route, {'with a warning' if self._is_said else proved}."
+            if len(self._stock_kinds) == 1 and (kind := self._stock_kinds.pop()) and self.runner.learn.training:
+                self.runner.note(known=(self.runner.set_up, kind))
             return None
         scalars, unchecked = self._check(replicas)
         if scalars is not None:

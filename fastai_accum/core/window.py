@@ -18,6 +18,7 @@ from ..batch.rows import Batch
 from .processes import Processes
 from .runner import Expected, Reading, Runner
 from ..loss.terms import Count, Term, WindowLoss
+from ..model.half_sums import HalfSums
 from ..model.hooks import HeldHooks
 from ..utils.fastai_private import go_backward, optimized
 from ..utils.nests import map_tensors, tensors_in, with_tensors
@@ -61,12 +62,15 @@ class Window(ABC):
 
     def __init__(self, runner: Runner, processes: Processes) -> None:
         self.runner, self.processes, learn = runner, processes, runner.learn
-        self.parameters: list[Tensor] = list(dict.fromkeys([*processes.parameters(), *optimized(learn.opt)]))
+        self.parameters: list[Tensor] = list(
+            {id(each): each for each in (*processes.parameters(), *optimized(learn.opt))}.values()
+        )
         self._without_gradient = [parameter for parameter in self.parameters if parameter.grad is None]
         self.loss: Tensor | None = None  # once it has settled, if it has anything to learn from
         self.reported: dict[str, Any] = {}
         self.tokens, self.has_begun = 0, False
         self.hooks: HeldHooks | None = None  # if the gradient comes in parts
+        self.half_sums = HalfSums((), 0)  # likewise
         self.has_overlapped = False  # the processes' averaging, with its last backward pass
 
     @abstractmethod
@@ -100,6 +104,7 @@ class Window(ABC):
         "From `loss`, or else the learner's. The user's hooks wait for the whole gradient."
         if loss is not None:
             self.runner.show(loss_grad=loss)
+        self.half_sums.before_backward()
         with self.hooks.held_back() if self.hooks and self.hooks.registries else nullcontext():
             go_backward(self.runner.learn)
 
@@ -115,6 +120,7 @@ class Window(ABC):
             runner.note(expected=expected)
         if factor != 1 and (gradients := self._gradients()):
             multiply_all(list(map(local_part, gradients)), factor)
+        self.half_sums.finish(factor)
         if self.processes.averaging:
             self.processes.averaging.finish(self.parameters, self.has_overlapped)
         for listener in runner.listeners:
@@ -131,6 +137,7 @@ class Window(ABC):
 
     def drop_gradients(self) -> None:
         # None stays None and zero stays zero: fastai's step moves every parameter that has a gradient tensor.
+        self.half_sums.forget()
         for parameter in self._without_gradient:
             parameter.grad = None
         if gradients := self._gradients():
@@ -138,4 +145,5 @@ class Window(ABC):
 
     def abandon(self) -> None:
         self.drop_gradients()
+        self.half_sums = HalfSums((), 0)
         self.runner.batchnorm.clear()

@@ -10,7 +10,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from itertools import groupby, islice, takewhile
+from itertools import groupby, takewhile
 from operator import itemgetter
 from typing import Any, cast
 
@@ -26,22 +26,34 @@ from ..loss.trace import LossTrace
 from ..model.blocks import outermost
 from ..model.wrappers import unwrapped
 from ..utils.nests import tensors_in
+from ..utils.torch_private import registries
 from ..utils.trials import trial_mode
 
 # %% ../../nbs/hugging_face/00_keywords.ipynb #ad18a64e
-@cache
 def _signature(forward: Callable[..., Any]) -> tuple[set[str], bool]:
     "The names that it takes, and whether it takes any other."
     parameters = inspect.signature(forward).parameters
     return set(parameters), any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 # %% ../../nbs/hugging_face/00_keywords.ipynb #81f5b4e9
+@cache
+def _taken_by(*kinds: Any) -> set[str]:
+    "An adapter or a compiler hands the keywords on to the model inside it."
+    signatures = [_signature(each.forward) for each in kinds]
+    return signatures[0][0].union(*(own for own, _ in takewhile(itemgetter(1), signatures)))
+
+
+def _first_inside(model: Any) -> list[type]:
+    found = []
+    while len(found) < 2 and (model := next(iter(registries(model)[2].values()), None)) is not None:
+        found.append(type(model))
+    return found
+
+
 def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs or len(args) != 1 or not isinstance(args[0], Mapping):
         return None
-    # An adapter or a compiler hands the keywords on to the model inside it.
-    signatures = (_signature(type(each).forward) for each in islice(model.modules(), 3))
-    taken = _signature(type(model).forward)[0].union(*(own for own, _ in takewhile(itemgetter(1), signatures)))
+    taken = _taken_by(type(model), *_first_inside(model))
     has_cache = "use_cache" in taken and getattr(getattr(model, "config", None), "use_cache", True)
     options = ({"use_cache": False} if has_cache else {}) | ({"return_loss": True} if "return_loss" in taken else {})
     return (), {**options, **args[0]}

@@ -6,6 +6,7 @@
 __all__ = ['FEWEST_ROWS', 'MOST_ROWS', 'Projection', 'Given', 'Step', 'Operand', 'Logits', 'class_loss_by_row']
 
 # %% ../../nbs/logits/00_projection.ipynb #42efd564
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -169,10 +170,12 @@ class Logits:
         "The results of `reduce(chunk, *others)` for `rows`. Only the last chunk is kept for backward."
 
         def run(*own: Tensor) -> tuple[Tensor, ...]:
-            result = reduce(self._chunk(own[: len(inputs)]), *own[len(inputs) :])
+            result = reduce(as_now._chunk(own[:count]), *own[count:])
             return (result,) if isinstance(result, Tensor) else tuple(result)
 
-        inputs = self._inputs(rows)
+        # Backward needs the layer as it is now, and must not keep these logits from being dropped.
+        as_now, inputs = Logits(list(map(copy.copy, self.sources)), (), self.step), self._inputs(rows)
+        count = len(inputs)
         most = min(max(FEWEST_ROWS, math.ceil(len(inputs[0]) / 8)), MOST_ROWS)
         # The last chunks are full, so that fewer rows never take more memory than a trial has seen.
         starts = list(range(len(inputs[0]) - most, 0, -most))[::-1]

@@ -7,13 +7,13 @@ __all__ = ['UNREAD', 'DeferredLogits', 'linear', 'settle']
 
 # %% ../../nbs/logits/02_tensor.ipynb #26bd39fa
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
-from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,7 @@ class DeferredLogits(Deferred):
         layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         self: Any = cast(Any, make_wrapper)(cls, like.shape, dtype=like.dtype, device=logits.rows[0].device, **layout)
         self.logits = logits
-        UNREAD.update([logits] * (logits.values is None))
+        UNREAD.update([weakref.ref(logits, UNREAD.discard)] * (logits.values is None))
         return cast(DeferredLogits, self)
 
     def __init__(self, *_: Any) -> None:
@@ -80,7 +80,8 @@ class DeferredLogits(Deferred):
         "Unread logits need their values, or else their layer's weight."
         logits, weight = self.logits, self.logits.projections[0].cast
         unread = min(logits.count, weight.shape[1]) * keeps_unread
-        return {logits: weight[:, 0].nbytes * unread if logits.values is None else logits.values.nbytes}
+        own = {logits: weight[:, 0].nbytes * unread if logits.values is None else logits.values.nbytes}
+        return {**own, **{each: each.hidden.nbytes for each in logits.projections}}
 
     def as_subclass(self, cls: Any) -> Any:
         "fastai's losses cast to its own class, which this cannot become."
@@ -119,7 +120,8 @@ class DeferredLogits(Deferred):
 
 
 _NEED_MEMORY = names("numpy tolist __array__ __repr__ __reduce_ex__ __deepcopy__ __dlpack__ data_ptr")
-UNREAD: WeakSet[Logits] = WeakSet()
+# A `WeakSet` would run Python code as one is dropped, which would pass for the user's.
+UNREAD: set[weakref.ref[Logits]] = set()
 
 
 def _view(tensor: DeferredLogits) -> View:
@@ -167,7 +169,7 @@ def _attempt(call: _Call | None, function: Any, args: Any, kwargs: Any) -> Any:
 def _with_reductions(function: Any, args: Any, kwargs: Any) -> Any:
     # Autograd would take the result for that of the operation, if an ordinary argument needed a gradient.
     others = [each for each in operands([*args, *kwargs.values()]) if not isinstance(each, DeferredLogits)]
-    may_reduce = not (torch.is_grad_enabled() and any(each.requires_grad for each in others))
+    may_reduce = bool(IN_TRIAL.get()) or not (torch.is_grad_enabled() and any(each.requires_grad for each in others))
     answers: list[Any] = []
     while True:
         call = _Call(iter(tree_map_only(Tensor, lambda each: each.detach().clone(), answers)), may_reduce)
@@ -266,7 +268,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, on_read: Callable[
 # %% ../../nbs/logits/02_tensor.ipynb #c4025daa
 def settle(weight: Tensor) -> None:
     "Make the unread logits of this layer independent of it."
-    own = [each for each in UNREAD if each.values is None and any(of.weight is weight for of in each.projections)]
+    unread = [each for reference in list(UNREAD) if (each := reference()) and each.values is None]
+    own = [each for each in unread if any(of.weight is weight for of in each.projections)]
     if sum(each.count for each in own) <= weight.shape[1]:
         for each in own:
             each.values = each.computed().contiguous()

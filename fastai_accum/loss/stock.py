@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CLASS_LOSSES', 'ELEMENT_LOSSES', 'ROW_LOSSES', 'TORCH_LOSSES', 'DEFAULT_IGNORE_INDEX', 'parameter_names',
-           'mean_denominator', 'is_stock', 'loss_setting', 'loss_modules']
+           'mean_denominator', 'is_stock', 'is_of_a_library', 'loss_setting', 'loss_modules']
 
 # %% ../../nbs/loss/01_stock.ipynb #06b4e784
 import functools
@@ -83,6 +83,11 @@ def is_stock(loss: Any) -> bool:
         return inner in TORCH_LOSSES and "distance_function" not in keywords
     code = type(inner).forward if isinstance(inner, nn.Module) else type(inner).__call__
     return getattr(code, "__module__", None) in ("torch.nn.modules.loss", "fastai.losses")
+
+# %% ../../nbs/loss/01_stock.ipynb #ad299f73
+def is_of_a_library(module: nn.Module) -> bool:
+    "Whether its `forward` is one of Hugging Face's, which takes its loss in the same way at every batch."
+    return type(module).forward.__module__.partition(".")[0] in ("transformers", "peft")
 
 # %% ../../nbs/loss/01_stock.ipynb #dd7a569e
 def loss_setting(loss: Any, name: str) -> Any:

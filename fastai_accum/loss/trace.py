@@ -8,7 +8,7 @@ __all__ = ['untraced', 'block', 'out_of_sight', 'LossTrace', 'leaving_out', 'ter
 # %% ../../nbs/loss/07_trace.ipynb #65a6d7b4
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -35,7 +35,6 @@ from .reductions import OPERATIONS, Operand, Reductions, combine, floored, is_fl
 from .stock import TORCH_LOSSES
 from .tape import Tape
 from .terms import NO_GUARD, Term, worth
-from ..utils.attributes import overridden
 from ..utils.graphs import TrueGradient
 from ..utils.messages import names
 from ..utils.nests import leaves_beside, tensors_in
@@ -155,6 +154,9 @@ class LossTrace(FunctionMode):
 
     def module_has_run(self, inputs: Any, output: Any) -> None:
         "A part of the model, `out_of_sight`."
+        if not self.follows_rows:  # all that it has not seen made counts as the batch's
+            self.has_unseen_scalar |= isinstance(output, Tensor) and not output.ndim
+            return
         given, made = tensors_in(inputs), tensors_in(output)
         with DisableTorchFunction():
             is_of_batch = any(self.origin(each).flags & FROM_BATCH for each in given)
@@ -411,10 +413,17 @@ def leaving_out(trace: LossTrace, modules: Iterable[nn.Module]) -> Iterator[None
             trace.module_has_run((args, kwargs), output)
         return output
 
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(overridden(module, **{CALL_OVERRIDE: partial(run, own_call(module))}))
+    # This runs for every micro-batch, where a stack of contexts would show.
+    before = {module: vars(module).get(CALL_OVERRIDE) for module in modules}
+    try:
+        for module in before:
+            vars(module)[CALL_OVERRIDE] = partial(run, own_call(module))
         yield
+    finally:
+        for module, call in before.items():
+            vars(module)[CALL_OVERRIDE] = call
+            if call is None:
+                del vars(module)[CALL_OVERRIDE]
 
 # %% ../../nbs/loss/07_trace.ipynb #bfd1c40a
 def terms_of(scalar: Tensor, origin: Origin) -> list[Term]:

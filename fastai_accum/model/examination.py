@@ -22,7 +22,7 @@ from .recurrent import picks_rows_by_count
 from .runs import Run, Tester
 from ..utils.meter import may_fail
 from ..utils.snapshot import Place, Snapshot, value_at
-from ..utils.torch_private import BatchNorm, count_forward_hooks, is_saved_buffer, registries
+from ..utils.torch_private import BatchNorm, is_saved_buffer, module_settings, registries
 
 # %% ../../nbs/model/11_examination.ipynb #02a5b2ce
 FEW_SAMPLES = 4  # that a module is examined on, if so many fit
@@ -184,18 +184,7 @@ def examine(
     )
 
 # %% ../../nbs/model/11_examination.ipynb #feed2511
-_SETTINGS = {bool, int, float, str, type(None)}
-
-# %% ../../nbs/model/11_examination.ipynb #aa691c94
-def _settings(module: nn.Module) -> Hashable:
-    return tuple(
-        (
-            layer,
-            count_forward_hooks(layer),
-            *[value if type(value) is str else not value for value in vars(layer).values() if type(value) in _SETTINGS],
-        )
-        for layer in module.modules()
-    )
+_SETTINGS: set[type] = {bool, int, float, str, type(None)}
 
 # %% ../../nbs/model/11_examination.ipynb #a7de2b05
 class Examinations:
@@ -214,7 +203,7 @@ class Examinations:
         size: int,
     ) -> Examination:
         "`form` tells one way to take the samples from another."
-        if (found := self._known.get(key := (hash(_settings(module)), form))) is None:
+        if (found := self._known.get(key := (hash(module_settings(module, _SETTINGS)), form))) is None:
             found = self._known[key] = examine(module, call, choices, size)
             self._moving = dict.fromkeys(found.moving, True) | self._moving | dict.fromkeys(found.varying, False)
         return found

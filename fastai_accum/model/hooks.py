@@ -14,10 +14,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedTensorMixin
 
 from ..utils.code import is_ours
-from ..utils.torch_private import DisableTorchFunction, accumulator_hooks, gradient_hooks
+from fastai_accum.utils.torch_private import (
+    DisableTorchFunction,
+    accumulator_hooks,
+    gradient_hooks,
+    with_gradient_hooks,
+)
 
 # %% ../../nbs/model/05_hooks.ipynb #b5f96dc2
 def has_users_hook(parameter: Tensor) -> bool:
@@ -52,14 +57,17 @@ class HeldHooks:
 
     def look(self) -> None:
         "Again, where a callback may have added one."
+        trained = [
+            each
+            for each in self._parameters
+            if UninitializedTensorMixin not in type(each).__mro__ and each.requires_grad
+        ]
         with DisableTorchFunction(), torch.enable_grad():
-            found = {
-                each: accumulator_hooks(each) for each in self._parameters if each.requires_grad and not is_lazy(each)
-            }
+            found = zip(trained, with_gradient_hooks(trained), accumulator_hooks(trained), strict=True)
         self.registries = {
-            parameter: [*on_tensor, *on_node]
-            for parameter, on_node in found.items()
-            if (any(on_tensor := gradient_hooks(parameter)) and has_users_hook(parameter)) or any(on_node)
+            parameter: [*gradient_hooks(parameter), *on_node]
+            for parameter, has_hook, on_node in found
+            if (has_hook and has_users_hook(parameter)) or any(on_node)
         }
 
     def _note(self, parameter: Tensor, gradient: Tensor | None) -> None:

@@ -40,7 +40,7 @@ def _destination(weight: Tensor) -> Tensor | None:
     "The weight's `.grad`, if all that autograd would do with a gradient is to add it there."
     is_plain = weight.is_leaf and backward_fills_grad() and not torch.is_grad_enabled()
     with DisableTorchFunction(), torch.enable_grad():
-        on_node = (hook for hooks in accumulator_hooks(weight) for hook in hooks.values())
+        on_node = (hook for hooks in accumulator_hooks([weight])[0] for hook in hooks.values())
         if not is_plain or any(gradient_hooks(weight)) or not all(map(is_ours, on_node)):
             return None
     if weight.grad is None:
@@ -76,7 +76,8 @@ class _Product(TrueGradient):
             elif total.dtype == rows.dtype:
                 total.addmm_(left, right)
             else:
-                step = max(1, _BLOCK // total.shape[1])  # a product of another type needs room of its own
+                # A product of another type needs room, and on a CPU a copy too. A GPU would wait for each part.
+                step = max(1, _BLOCK // total.shape[1]) if total.device.type == "cpu" else len(total)
                 for part, own in zip(total.split(step), left.split(step), strict=True):
                     part.add_(own @ right)
         for_x = gradient @ (cast.T if ctx.is_flipped else cast) if of_x else None

@@ -31,7 +31,7 @@ from .norms import batchnorm_layers, uses_batch_statistics
 from .outputs import form_of
 from .recurrent import recurrent_cores
 from ..utils.attributes import swapped
-from ..utils.deferred import Deferred, glimpse
+from ..utils.deferred import Deferred, bytes_kept, glimpse
 from ..utils.devices import autocast_dtype, device_of
 from ..utils.nests import leaves_in, map_tensors, tensors_in
 from ..utils.sizes import bytes_in
@@ -325,7 +325,7 @@ def _note_result(run: Run, output: Any, samples: int) -> list[Tensor]:
         is_plain = all(isinstance(leaf, Tensor) and len(leaf) == samples for leaf in rows)
         run.form, run.axes = form_of(output), axes_by_size([output], [samples]) if is_plain else None
         run.defers = any(isinstance(each, Deferred) for each in result)
-        run.result_bytes = math.inf if run.defers else bytes_in(result)
+        run.result_bytes = bytes_kept(result, keeps_unread=False)
         run.returns_leaf = any(type(each) is Tensor and each.is_leaf and each.requires_grad for each in result)
     return result
 

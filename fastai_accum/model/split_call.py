@@ -20,6 +20,7 @@ from ..loss.origins import BY_USER
 from ..loss.proof import Agreement, Proof, Traced, Trials
 from ..loss.terms import NO_GUARD, READS_ARE_FREE, Term
 from ..loss.trace import LossTrace
+from .half_sums import HalfSums
 from .hooks import has_users_hook, without_hooks
 from .outputs import CannotSplit, Output, join_outputs, without_objects
 from .recompute import are_alike, checksum, is_due_for_comparing, not_repeatable
@@ -209,6 +210,7 @@ class SplitCall:
         if keeps_graph or self._reached is not None or not backward_fills_grad():
             sums = [None] * len(self.parameters)
         found: list[Tensor | None] = []
+        half_sums = HalfSums(self.parameters * (sums is None and not self.splitter.state.sweeps), len(self.batches))
         # What has been thawed since the forward pass gets no gradient from it.
         as_then = requiring_grad(dict.fromkeys(self._frozen, False))
         with leaving_no_trace(self.module, readers=self.splitter.users_code()), as_then:
@@ -221,8 +223,10 @@ class SplitCall:
                 own = list(islice(remaining_gradients, sum(self._runs[index][2])))
                 self._moving.restore()
                 self._random_states[index].restore()
+                half_sums.before_backward()
                 with self.splitter.running(index, self.scope):
                     found += self._second_run(index, inputs, own, sums, keeps_graph)
+        half_sums.finish()
         self._compare_runs()
         return found + (sums or [None] * len(self.parameters))
 
@@ -276,7 +280,8 @@ class SplitCall:
                 outputs, [*inputs, *self.parameters], seeds, create_graph=keeps_graph, allow_unused=True
             )
         sums[:] = [
-            a if b is None else b if a is None else a + b for a, b in zip(sums, found[len(inputs) :], strict=True)
+            a if b is None else b.to(torch.promote_types(b.dtype, torch.float32)) if a is None else a + b
+            for a, b in zip(sums, found[len(inputs) :], strict=True)
         ]
         return list(found[: len(inputs)])
 

@@ -146,12 +146,13 @@ class Splitter:
         "Wrap a micro-batch."
         if scope is not None:
             self.batchnorm.enter(index, scope)
+        was_paused, self.state = self.state.is_paused, self.state._replace(is_paused=True)
         try:
-            with self.within(is_paused=True):
-                yield
+            yield
         except (RuntimeError, MemoryError) as error:
             self.state = self.state._replace(ran_out=self.state.ran_out or is_out_of_memory(error))
             raise
         finally:
+            self.state = self.state._replace(is_paused=was_paused)
             if scope is not None:
                 self.batchnorm.enter(None)

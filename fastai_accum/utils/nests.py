@@ -9,13 +9,24 @@ __all__ = ['is_plain_list', 'map_leaves', 'leaves_in', 'leaves_beside', 'map_ten
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, MutableSequence
+from functools import lru_cache
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 # %% ../../nbs/utils/05_nests.ipynb #af7db875
+@lru_cache(maxsize=1024)
+def _kind(cls: type) -> Any:
+    "`Mapping`, `tuple` for any sequence, `dataclass`, or None for a leaf. Asking an abstract class is slow."
+    if issubclass(cls, Mapping | tuple | MutableSequence):
+        return Mapping if issubclass(cls, Mapping) else tuple
+    return dataclasses.dataclass if dataclasses.is_dataclass(cls) and not issubclass(cls, Tensor) else None
+
+
 def is_plain_list(node: Any) -> bool:
-    return isinstance(node, list | tuple) and bool(node) and all(isinstance(item, str | int | float) for item in node)
+    return isinstance(node, list | tuple) and bool(node) and all(map(isinstance, node, repeat(str | int | float)))
 
 # %% ../../nbs/utils/05_nests.ipynb #996b1bd8
 def map_leaves(
@@ -23,30 +34,29 @@ def map_leaves(
 ) -> Any:
     "Apply `function` to the matching leaves of the batches, keeping the first one's container types."
     # torch's pytree takes a class that was not registered with it, such as `BatchEncoding` or `L`, for a leaf.
-    if isinstance(batch, Tensor) or is_leaf(batch):
+    if (kind := _kind(type(batch))) is None or is_leaf(batch):
         return function(batch, *others)
-    if isinstance(batch, Mapping):
-        mapping: Any = copy.copy(batch)
+    if kind is Mapping:
+        mapping: Any = batch.copy() if type(batch) is dict else copy.copy(batch)
         for key, value in batch.items():
-            mapping[key] = map_leaves(function, value, *(other[key] for other in others), is_leaf=is_leaf)
+            mapping[key] = map_leaves(function, value, *map(itemgetter(key), others), is_leaf=is_leaf)
         return mapping
-    if isinstance(batch, tuple | MutableSequence):
-        if any(len(other) != len(batch) for other in others):  # it has an item for each sample
+    if kind is tuple:
+        if not set(map(len, others)) <= {len(batch)}:  # it has an item for each sample
             return function(batch, *others)
         items = [map_leaves(function, *group, is_leaf=is_leaf) for group in zip(batch, *others, strict=True)]
         container: Any = type(batch)
         return container(*items) if hasattr(batch, "_fields") else container(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        vars(record).update(map_leaves(function, vars(batch), *map(vars, others), is_leaf=is_leaf))
-        return record
-    return function(batch, *others)
+    record = copy.copy(batch)
+    vars(record).update(map_leaves(function, vars(batch), *map(vars, others), is_leaf=is_leaf))
+    return record
 
 # %% ../../nbs/utils/05_nests.ipynb #08a1f283
 def leaves_in(batch: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, batch)
-    return found
+    if (kind := _kind(type(batch))) is None or (kind is tuple and is_plain_list(batch)):
+        return [batch]
+    items = batch if kind is tuple else (batch if kind is Mapping else vars(batch)).values()
+    return list(chain.from_iterable(map(leaves_in, items)))
 
 # %% ../../nbs/utils/05_nests.ipynb #a93b4c10
 def leaves_beside(structure: Any, batch: Any) -> list[Any]:
@@ -65,12 +75,10 @@ def tensors_in(batch: Any) -> list[Tensor]:
     "Every tensor in `batch`, in the order of `map_tensors`."
     if isinstance(batch, Tensor):
         return [batch]
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type | Mapping):
-        batch = vars(batch)
-    items = (
-        batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | MutableSequence) else ()
-    )
-    return [tensor for item in items for tensor in tensors_in(item)]
+    if (kind := _kind(type(batch))) is None:
+        return []
+    items = batch if kind is tuple else (batch if kind is Mapping else vars(batch)).values()
+    return list(chain.from_iterable(map(tensors_in, items)))
 
 # %% ../../nbs/utils/05_nests.ipynb #0ece5746
 def with_tensors(batch: Any, tensors: Iterable[Any]) -> Any:

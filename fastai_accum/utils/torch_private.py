@@ -6,12 +6,13 @@
 __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'DisableTorchFunction', 'no_torch_function',
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
-           'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'graph_number', 'function_of', 'unfolds_patches',
-           'only_makes_tensors', 'named_arguments', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work',
-           'version', 'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call',
-           'is_compiled', 'hook_registries', 'count_forward_hooks', 'has_output_hook', 'has_backward_hook',
-           'registries', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'communication_hooks',
-           'has_live_workers', 'FunctionMode', 'as_edges']
+           'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'add_all', 'subtract_all', 'negated', 'graph_number',
+           'function_of', 'unfolds_patches', 'only_makes_tensors', 'named_arguments', 'is_transforming',
+           'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'local_part', 'is_sharded',
+           'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled', 'hook_registries', 'has_output_hook',
+           'has_backward_hook', 'registries', 'all_modules', 'all_parameters', 'module_settings', 'is_saved_buffer',
+           'gradient_hooks', 'accumulator_hooks', 'with_gradient_hooks', 'communication_hooks', 'has_live_workers',
+           'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -146,10 +147,6 @@ def hook_registries(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
     "The hooks that run before its `forward`, and after."
     return module._forward_pre_hooks, module._forward_hooks
 
-# %% ../../nbs/utils/01_torch_private.ipynb #1f6513cb
-def count_forward_hooks(module: nn.Module) -> int:
-    return len(module._forward_hooks) + len(module._forward_pre_hooks)
-
 # %% ../../nbs/utils/01_torch_private.ipynb #664c4899
 def has_output_hook(module: nn.Module) -> bool:
     return any(layer._forward_hooks for layer in module.modules())
@@ -163,6 +160,36 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
     "Where a module keeps its own parameters, buffers and children."
     return module._parameters, module._buffers, module._modules
 
+# %% ../../nbs/utils/01_torch_private.ipynb #64cb774e
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    "In the order of `modules()`."
+    found: dict[Any, None] = {}
+    pending: list[Any] = [model]
+    while pending:
+        if (module := pending.pop()) is not None and module not in found:
+            found[module] = None
+            pending += list(module._modules.values())[::-1]
+    return list(found)
+
+
+def all_parameters(model: nn.Module) -> list[Tensor]:
+    own = [module._parameters.values() for module in all_modules(model)]
+    return list({id(each): each for values in own for each in values if each is not None}.values())
+
+
+def module_settings(model: nn.Module, kinds: set[type]) -> tuple[Any, ...]:
+    "Each module, its number of hooks, and its attributes of these `kinds`: a text as it is, and others by their truth."
+    found: list[Any] = []
+    for module in all_modules(model):
+        found += module, len(module._forward_hooks) + len(module._forward_pre_hooks)
+        for value in vars(module).values():
+            if type(value) in kinds:
+                found.append(value if type(value) is str else not value)
+    return tuple(found)
+
+
+add_all, subtract_all, negated = torch._foreach_add_, torch._foreach_sub_, torch._foreach_neg
+
 # %% ../../nbs/utils/01_torch_private.ipynb #d4509f8b
 def is_saved_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers and name not in module._non_persistent_buffers_set
@@ -172,17 +199,23 @@ def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     "The hooks that see each gradient as it arrives, and those that see `.grad` afterwards."
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
-# %% ../../nbs/utils/01_torch_private.ipynb #c3047821
-def accumulator_hooks(parameter: Tensor) -> list[dict[int, Any]]:
-    "Those on the node that adds to `.grad`. Call it with torch functions disabled, on a parameter that trains."
-    # The node lives only while someone holds it, and a mark on it shows whether anyone does.
-    tensor: Any = parameter
-    tensor.view_as(tensor).grad_fn.next_functions[0][0].metadata["is_held"] = True
-    node = tensor.view_as(tensor).grad_fn.next_functions[0][0]
-    if "is_held" not in node.metadata:
-        return []
-    with node.register_prehook(noop) as before, node.register_hook(noop) as after:
-        return [before.hooks_dict_ref(), after.hooks_dict_ref()]
+# %% ../../nbs/utils/01_torch_private.ipynb #6213a942
+def accumulator_hooks(parameters: list[Any]) -> list[list[dict[int, Any]]]:
+    "For each, those on the node that adds to `.grad`. Call it with torch functions disabled, on parameters that train."
+    found: list[list[Any]] = []
+    for tensor in parameters:
+        # The node lives only while someone holds it, and a mark on it shows whether anyone does.
+        tensor.view_as(tensor).grad_fn.next_functions[0][0].metadata["is_held"] = True
+        node = tensor.view_as(tensor).grad_fn.next_functions[0][0]
+        found.append([])
+        if "is_held" in node.metadata:
+            with node.register_prehook(noop) as before, node.register_hook(noop) as after:
+                found[-1] += before.hooks_dict_ref(), after.hooks_dict_ref()
+    return found
+
+
+def with_gradient_hooks(parameters: list[Any]) -> list[bool]:
+    return [bool(each._backward_hooks or each._post_accumulate_grad_hooks) for each in parameters]
 
 # %% ../../nbs/utils/01_torch_private.ipynb #632c3da0
 def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:

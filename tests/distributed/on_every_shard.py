@@ -156,7 +156,7 @@ def test_the_update_and_the_metrics_are_those_of_one_process(samples, bs, fillin
 def test_losses(name, bs, filling):
     problem, loss, *_ = CASES[name]
     model, data = PROBLEMS[problem]()
-    ours, reference = pair(model, data, loss, bs, filling())
+    ours, reference = pair(model, data, loss, bs, filling(), n_inp=1)
     _, warnings = said(train, ours, reference)
     assert not warnings
     assert error(ours, reference, model) < 1e-6

@@ -72,7 +72,7 @@ def test_hooks_and_modes_can_be_found():
     parameter, layer = nn.Parameter(torch.ones(1)), nn.Identity()
     node = torch.autograd.graph.get_gradient_edge(parameter).node
     node.register_prehook(print), layer.register_forward_hook(print)
-    assert print in [hook for hooks in torch_private.accumulator_hooks(parameter) for hook in hooks.values()]
+    assert print in [hook for hooks in torch_private.accumulator_hooks([parameter])[0] for hook in hooks.values()]
     assert [hook for hooks in torch_private.hook_registries(layer) for hook in hooks.values()] == [print]
     with torch_private.FunctionMode() as mode:
         innermost = torch_private.innermost_mode()
