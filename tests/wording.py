@@ -40,6 +40,7 @@ WARNINGS = {
     "outputs ran out of memory": "ran out of memory",
     "outputs too large": "outputs would take .* rescale=f",
     "own streams": "own share",
+    "idle block": "did not run.*num_hidden_layers",
     "packed row": "nothing to split.*AccumulateGradients",
     "padding matters": "depends on the padding",
     "parts are compiled": "nothing is split.*outside torch.compile",

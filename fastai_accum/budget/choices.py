@@ -74,6 +74,7 @@ class Means:
     size: int | None = None  # of a micro-batch; None if the batch is not split
     pad_idx: int | None = None
     segments: tuple[Segment, ...] = ()
+    whole_loss: bool = False
 
 # %% ../../nbs/budget/02_choices.ipynb #565ea28c
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ _WORTH_IT = 0.9  # a gain in time below this may be noise
 # %% ../../nbs/budget/02_choices.ipynb #c8f255bf
 def _found(search: SizeSearch, segments: tuple[Segment, ...]) -> Choice:
     size = search.size if search.size < search.samples else None
-    return Choice(Means(size, segments=segments), search.peaks, search.samples, search.seconds())
+    return Choice(
+        Means(size, None, segments, bool(size) and search.whole_loss), search.peaks, search.samples, search.seconds()
+    )
 
 # %% ../../nbs/budget/02_choices.ipynb #9218c8b9
 class Chooser:
@@ -126,7 +129,10 @@ class Chooser:
         on_trial: Callable[[int], None] = noop,
     ) -> None:
         self.learn, self._callbacks, self.freedom = learn, callbacks, freedom
-        self._shared, self._has_batchnorm = SearchRuns(learn, on_trial), bool(batchnorm_layers(learn.model))
+        self._shared, self._has_batchnorm = (
+            SearchRuns(learn, on_trial, freedom.cuts),
+            bool(batchnorm_layers(learn.model)),
+        )
 
     @cached_property
     def profile(self) -> Profile | None:
@@ -209,7 +215,7 @@ class Chooser:
         def at_least(segments: tuple[Segment, ...]) -> Choice:
             if not self.freedom.splits:
                 return self._as_set(usable_memory(self.learn), segments)
-            size, shared = self.freedom.size or 1, SearchRuns(self.learn, self._shared.on_trial)
+            size, shared = self.freedom.size or 1, SearchRuns(self.learn, self._shared.on_trial, self.freedom.cuts)
             return _found(SizeSearch(shared, self._with(segments), usable_memory(self.learn), size, size), segments)
 
         return min(map(at_least, dict.fromkeys([(), self._segments])), key=lambda choice: choice.peak)

@@ -103,6 +103,7 @@ class SearchRuns:
 
     learn: Learner
     on_trial: Callable[[int], None] = noop  # told its size
+    chooses_route: bool = False  # whether the plan makes the `MicroBatch`
     examinations: Examinations = field(default_factory=_SharedExaminations)
     proofs: Proofs = field(default_factory=Proofs)
 
@@ -129,6 +130,11 @@ class _Searching(BudgetSizing):
             try:
                 self._owner.try_stage(self, batch, trial)
             except Redo:  # the fit will come this way too
+                runner = self.runner
+                is_for_loss = runner.users_code and runner.route.is_needed and not runner.findings.examination.obstacle
+                if is_for_loss and runner.learn.training and self._owner.shared.chooses_route:
+                    self._owner.whole_loss = True  # and then it does not
+                    raise
                 raise_peaks(self._owner.peaks, {TRAINING if self.runner.learn.training else VALIDATION: self.reached})
                 raise
         for parameter in self.memory.missing_gradients() if self._owner.fits else ():  # later stages meet them
@@ -153,6 +159,7 @@ class SizeSearch:
     ) -> None:
         self.shared, self.budget, self._least, self._most, self._times = shared, budget, least, most, times
         self.size = self.samples = 0  # no size, if nothing fits
+        self.whole_loss = False  # whether the loss has turned out to need the whole batch
         self.peaks: dict[str, float] = {}  # by what they come from
         self.by_size: dict[int, float] = {}  # training's
         self.padding: tuple[int, list[float]] | None = None
@@ -179,6 +186,8 @@ class SizeSearch:
                 runs[size], kept[size] = sizing.measure(trial, size), sizing.kept
             return runs[size]
 
+        if is_training and sizing.runner.users_code and not sizing.runner.route.is_needed and batch.samples > 1:
+            run(2)  # a loss that compares samples shows that, before it is given a single one
         size = self._search(run, batch.samples) if is_training else self._search_validation(run, batch.samples)
         after = sizing.memory.between_batches(batch, kept[size])
         raise_peaks(self.peaks, {TRAINING if is_training else VALIDATION: max(runs[size or min(runs)]), **after})

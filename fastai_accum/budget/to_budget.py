@@ -127,8 +127,9 @@ def _to_add(chooser: Chooser, means: Means) -> dict[str, Callback]:
     learn, added = chooser.learn, dict[str, Callback]()
     if chooser.freedom.cuts:
         arguments = f"{means.size}" + f", pad_idx={means.pad_idx}" * (means.pad_idx is not None)
+        arguments += ", whole_loss=True" * means.whole_loss
         added[f"MicroBatch({arguments})" if means.size else ""] = MicroBatch(
-            means.size or "auto", pad_idx=means.pad_idx
+            means.size or "auto", pad_idx=means.pad_idx, whole_loss=means.whole_loss or "auto"
         )
     if means.segments and chooser.profile:
         added["CheckpointActivations()"] = checkpoints = CheckpointActivations()

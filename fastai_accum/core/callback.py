@@ -25,7 +25,7 @@ from .objective import Objective, Rescale
 from .processes import Processes
 from .recording import Recording
 from .runner import Runner
-from .source import Blocks, Chunking, Source, SourceOptions
+from .source import Blocks, Chunking, Source, SourceOptions, SplitFor
 from ..loss.terms import Count
 from ..model.norms import Norms
 from ..utils.attributes import is_a, swapped
@@ -44,6 +44,7 @@ class Setup:
     grouping: Callable[[Runner], Grouping] = Grouping
     chunking: Callable[[Runner], Chunking] | None = None
     blocks: Blocks | None = None
+    split: SplitFor | None = None
     read: Read | None = None
     epochs: Callable[[Loop], Epochs] | None = None
     per_update: tuple[str, ...] = ()  # more of fastai's callbacks that are to count updates
@@ -75,7 +76,7 @@ class Setup:
         )
         chunking = self.chunking(runner) if self.chunking else None
         source = (self.source or Source)(
-            runner, SourceOptions(self.processes(runner), chunking, self.sizing, self.grouping, self.blocks)
+            runner, SourceOptions(self.processes(runner), chunking, self.sizing, self.grouping, self.blocks, self.split)
         )
         recording = Recording(runner, self.shown_weight)
         return Loop(source, recording, self.contexts, self.on_model, self.read, self.epochs, is_fit, uses_window)

@@ -15,7 +15,7 @@ import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import AvgLoss, Recorder
 
-from ..batch.axes import RaggedError, Rows, axes_by_size, first_unaligned, holds_samples, sample_axes
+from ..batch.axes import Axis, RaggedError, Rows, axes_by_size, first_unaligned, holds_samples, sample_axes
 from ..batch.rows import Batch, Spans, join_in_order, micro_batch_sizes, slices
 from .runner import Runner
 from ..loss.stock import DEFAULT_IGNORE_INDEX
@@ -24,7 +24,7 @@ from ..model.meetings import Samples
 from ..model.recurrent import HiddenState
 from ..utils.deferred import computed, own_copy
 from ..utils.messages import plural
-from ..utils.nests import map_tensors, tensors_in
+from ..utils.nests import map_leaves, map_tensors, tensors_in
 from ..utils.sizes import bytes_in
 
 # %% ../../nbs/core/12_large_batch.ipynb #9b1bdb39
@@ -198,8 +198,13 @@ class Collected:
         self.large.hidden.note(index)
 
     def _joined(self, parts: Sequence[Any]) -> Any:
+        axes = axes_by_size(parts, [batch.samples for batch in self.batches])
+        if self.large.split and _is_one_row(self.large.whole):  # the pieces of a packed row
+            axes = map_leaves(
+                lambda axis, x: Axis(1) if getattr(x, "shape", ())[:-1][:1] == (1,) else axis, axes, parts[0]
+            )
         try:
-            return join_in_order(parts, self.batches, axes_by_size(parts, [batch.samples for batch in self.batches]))
+            return join_in_order(parts, self.batches, axes)
         except RaggedError:  # no large batch has such an output
             return None
 

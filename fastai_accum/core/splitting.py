@@ -77,6 +77,7 @@ class Splitting(Source):
         self._parts = Parts(runner, [], may_go_general=True)
         self._cores: list[Any] = []
         self._start: Snapshot | None = None
+        self._split: Split | None = None  # for the latest batch
         self._is_told = False  # whether the loader has told the batch's size
         self._loaded: dict[int, int] = {}  # the bytes of the loader's own tensors
         self._cuts_inputs_alone = False  # once a batch's targets could not be cut with them
@@ -108,10 +109,12 @@ class Splitting(Source):
         return self._parts.attached()
 
     def _read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
-        if (split := self.options.split) is None:
+        is_open = self.given.split and self.options.modules is None and not self.given.blocks
+        split = self._split = self.options.split or (self.given.split(xb) if self.given.split and is_open else None)
+        if split is None:
             self._is_told = told is not None
             return read_batch(self.runner, xb, yb, told, may_examine=True, size=self.runner.splitter.state.size or 2)
-        singles = told or len(list(split((*xb, *yb), 1)))
+        singles = (self.options.split and told) or len(list(split((*xb, *yb), 1)))
         return Batch(xb, yb, singles, style=max(each.style for each in readings(xb, yb, singles)))
 
     def room(self) -> float:
@@ -147,7 +150,7 @@ class Splitting(Source):
     def _attempt(self, whole: Batch, work: Callable[[LargeBatch, bool, int], float]) -> int:
         "`work` is given the batch, whether this is a `Trial`, and a size. It returns what a trial does."
         runner, options = self.runner, self.options
-        large = LargeBatch(whole, self._cores, options.split, avoids_one=runner.batchnorm.has_stock_layers)
+        large = LargeBatch(whole, self._cores, self._split, avoids_one=runner.batchnorm.has_stock_layers)
         may_cut_inputs_alone = options.whole_loss is not False and runner.splitter.may_find_parts
         if not self._parts.named and (obstacle := large.obstacle(may_cut_inputs_alone, self._is_told)):
             runner.router.need(obstacle)
@@ -182,11 +185,10 @@ class Splitting(Source):
             self._start = None
 
     def first_inputs(self) -> Any:
-        if self.options.split:
-            return split_by(self.options.split, self._read(self.learn.xb, self.learn.yb, None), self.options.size or 2)[
-                0
-            ].xb
-        batch = self._read(self.learn.xb, self.learn.yb, batch_size(self.learn.dl)).inputs()
+        whole = self._read(self.learn.xb, self.learn.yb, None if self.options.split else batch_size(self.learn.dl))
+        if self._split:
+            return split_by(self._split, whole, self.options.size or 2)[0].xb
+        batch = whole.inputs()
         size = min(batch.samples, self.runner.splitter.state.size or 2)
         return batch.data_of(slice(size))[0] if batch.has_regular_inputs else batch.xb
 

@@ -21,6 +21,7 @@ from fastai_accum.core.proving import (
     bytes_per_sample,
     check_window,
     complete_reading,
+    is_librarys_loss,
     needs_proof,
     prove,
     why_calls_may_differ,
@@ -33,7 +34,6 @@ from ..loss.layouts import Unproved
 from ..loss.origins import BY_CALLBACK, RESCALED, UNRETURNED
 from ..loss.player import Player
 from ..loss.proof import Agreement, Proof, Traced, are_same
-from ..loss.stock import TORCH_LOSSES, is_of_a_library
 from ..loss.tape import Tape
 from ..loss.terms import Kind, Term
 from ..model.split_call import UNRETURNED_VALUE, has_new_tensor
@@ -43,7 +43,7 @@ from ..utils.nests import tensors_in, with_tensors
 from ..utils.replicas import Replicas
 from ..utils.sizes import bytes_in, show_bytes
 from ..utils.snapshot import Snapshot
-from ..utils.torch_private import DisableTorchFunction, version
+from ..utils.torch_private import version
 
 # %% ../../nbs/core/07_verdict.ipynb #56b0612c
 class Redo(Exception):
@@ -58,23 +58,6 @@ def unseen_state(runner: Runner) -> str | None:
     return None if found is None else f"it may use up a {type(found).__name__}"
 
 # %% ../../nbs/core/07_verdict.ipynb #bd282a2f
-_STOCK_NAMES = {function.__name__ for function in TORCH_LOSSES}
-
-
-def _stock_kind(runner: Runner, reading: Reading, traced: Traced, terms: list[list[Term]]) -> Kind | None:
-    "If the loss is what one of torch's has returned inside a library's model, with no code of the user's."
-    with_scalars = runner.findings.examination.with_scalars
-    if runner.users_code or not with_scalars or not terms or len(traced.terms[0]) != 1 or len(terms[0]) != 1:
-        return None
-    with DisableTorchFunction():
-        is_stock = reading.trace.origin(reading.scalars[0]).name in _STOCK_NAMES
-    (found,), (proved,) = traced.terms[0], terms[0]
-    is_proved = (
-        found.kind == proved.kind and found.denominator is proved.denominator and proved.times(1) is proved.value
-    )
-    return found.kind if is_stock and is_proved and all(map(is_of_a_library, with_scalars)) else None
-
-
 class Evidence:
     "What the micro-batches of one window have shown about their loss."
 
@@ -136,12 +119,16 @@ class Evidence:
             runner.trace_whole_model()
             if not runner.splitter.may_find_parts:
                 runner.router.close(UNRETURNED_VALUE, in_both=True)
+        is_stock = is_librarys_loss(runner, reading, traced)
+        self._stock_kinds.add(traced.terms[0][0].kind if is_stock else None)
+        if is_stock:  # it needs no proof
+            cast(Tape, reading.tape).close()
+            return reading, Proof(), traced.terms
         outline = self._compare_numbers(reading, traced)
         proof = prove(runner, reading, traced, outline)
         terms = self.agreement.weigh(traced, proof, batch.samples)
         assert reading.own_proof is not None and reading.tape is not None
         self._flags |= traced.flags
-        self._stock_kinds.add(_stock_kind(runner, reading, traced, terms))
         self._bytes = bytes_per_sample(reading) * window if is_first else self._bytes
         is_summed = reading.watches and any(term.kind == "sum" for term in terms[1])  # so the whole batch's is larger
         if (

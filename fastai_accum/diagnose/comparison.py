@@ -46,7 +46,9 @@ def _round_otherwise(weights: Iterable[Tensor], seed: int) -> None:
 
 # %% ../../nbs/diagnose/00_comparison.ipynb #cdf643cf
 def length_of(tensors: Iterable[Tensor]) -> float:
-    return math.hypot(*(float(tensor.detach().norm()) for tensor in tensors))
+    return math.hypot(
+        *(float(tensor.detach().norm()) for tensor in tensors if tensor.is_floating_point() or tensor.is_complex())
+    )
 
 # %% ../../nbs/diagnose/00_comparison.ipynb #abe09eaf
 class _NotingPrecision(EqualNoise):
@@ -140,7 +142,8 @@ class FirstUpdates:
             rate = _STEP * (length_of(parameters) or 1) / length
             self._run.before.keep_weights(others=parameters)  # those that were lazy
             for parameter, part in zip(parameters, step, strict=True):
-                parameter.data.sub_(part.to(parameter.device), alpha=rate)
+                if parameter.is_floating_point() or parameter.is_complex():  # not a quantised one
+                    parameter.data.sub_(part.to(parameter.device), alpha=rate)
 
 # %% ../../nbs/diagnose/00_comparison.ipynb #eee40288
 class Epoch(ABC):

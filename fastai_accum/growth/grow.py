@@ -9,23 +9,56 @@ __all__ = ['GrowNetwork']
 import math
 import numbers
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, update_wrapper
 from itertools import pairwise
 from typing import Any, Literal
 
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.basics import patch
+from torch import nn
 
 from ..core.bookmark import Bookmark
 from ..core.callback import Setup, WindowCallback
 from ..core.events import Listener
 from ..core.loop import Loop
 from .growing import Grow, WarmUp, grow_model
+from ..utils.attributes import overridden
 from ..utils.fastai_private import save_now
 from ..utils.messages import plural, whole_number
 
 # %% ../../nbs/growth/grow.ipynb #615f236c
+@contextmanager
+def _reporting_idle(loop: Loop, old_modules: set[nn.Module]) -> Iterator[None]:
+    "A model may call only as many of a list's blocks as its settings say, which leaves out a new one or an old one."
+    model, called = loop.learn.model, set[nn.Module]()
+    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
+    blocks = {
+        f"{name}.{key}": block
+        for name, each in lists.items()
+        for key, block in each.named_children()
+        if each in old_modules and not old_modules.issuperset(each) and type(block).forward is not nn.Module.forward
+    }
+
+    def run(block: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        called.add(block)
+        return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for block in blocks.values():
+            stack.enter_context(
+                overridden(block, forward=update_wrapper(partial(run, block, block.forward), block.forward))
+            )
+        yield
+    if called and (idle := [name for name, block in blocks.items() if block not in called]):
+        loop.warnings.once(
+            "idle block",
+            f"{idle[0]} did not run in the first update after the model grew, so it does not train. Have the model "
+            "call all its blocks: for one of Hugging Face's, raise config.num_hidden_layers in grow.",
+        )
+
+
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
@@ -69,6 +102,7 @@ class GrowNetwork(WindowCallback):
     @contextmanager
     def _growing(self, loop: Loop) -> Iterator[Listener]:
         warm_up: WarmUp | None = None
+        watching = ExitStack()
 
         def end_warm_up() -> None:
             nonlocal warm_up
@@ -79,13 +113,16 @@ class GrowNetwork(WindowCallback):
         def before_window() -> None:
             nonlocal warm_up
             while not loop.is_aside and not warm_up and self._due and self._due[0] <= self._updates:
+                old_modules = set(loop.learn.model.modules())
                 warm_up = self._grow_now(loop)
+                watching.enter_context(_reporting_idle(loop, old_modules))
                 if self._dl is not None:
                     loop.train_aside(self._dl, self._warmup)
             if warm_up:
                 warm_up.before_window()
 
         def after_window() -> None:
+            watching.close()
             self._updates += not loop.is_aside
             if warm_up:
                 warm_up.after_step()
@@ -111,7 +148,8 @@ class GrowNetwork(WindowCallback):
         else:
             self._skip_to(loop)
         try:
-            yield Listener(before_window=before_window, after_window=after_window)
+            with watching:
+                yield Listener(before_window=before_window, after_window=after_window)
         finally:
             self._bookmark = None
             end_warm_up()

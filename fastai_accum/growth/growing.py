@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import ge
 from typing import Any, TypeAlias
 
 import torch
@@ -128,9 +129,38 @@ def _rescheduled(schedule: Callable[[float], Any], sources: list[int], position:
     return _by_group(schedule(position), sources)
 
 # %% ../../nbs/growth/00_growing.ipynb #071423bf
+def _find_extended(before: dict[str, tuple[Any, Tensor]], now: dict[str, nn.Parameter]) -> dict[Tensor, Tensor]:
+    "Those that have grown in place, with their old values. One in another's place is noted as its successor."
+    resized: dict[Tensor, Tensor] = {}
+    for name in before.keys() & now.keys():
+        (old, values), new = before[name], now[name]
+        is_larger = new.ndim == values.ndim and new.shape != values.shape and all(map(ge, new.shape, values.shape))
+        if is_larger and torch.equal(new.data[corner(values)].to(values), values):
+            if new is old:
+                resized[new] = values
+            elif new not in PREDECESSORS and not any(old is each for each in now.values()):
+                PREDECESSORS[new] = old
+    return resized
+
+
+def _extend_state(learn: Learner, parameter: Tensor, old: Tensor) -> None:
+    state = state_of(learn.opt.opt if isinstance(learn.opt, Lookahead) else learn.opt, parameter)
+    for name, value in state.items():
+        if isinstance(value, Tensor) and value.shape == old.shape:
+            state[name] = widened(value, parameter)
+    if (slow := slow_weights_of(learn.opt).get(parameter)) is not None:
+        slow.data, earlier = parameter.data.clone(), slow.data
+        slow.data[corner(old)] = earlier
+    parameter.grad = None
+    # torch keeps the node that checks its gradient's shape, until its type changes.
+    parameter.data, values = parameter.data.new_empty(0, dtype=torch.complex64), parameter.data
+    parameter.data = values
+
+
 def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
     "Returns the new parameters, each with the one that it widens, if any."
     shapes = {parameter: parameter.shape for parameter in learn.model.parameters()}
+    before = {name: (each, each.data) for name, each in unwrapped(learn.model).named_parameters()}
     old_buffers, groups = set(learn.model.buffers()), len(learn.opt.param_lists)
     like, wrapper = next(iter(shapes)), find_wrapper(learn.model)
     with _undone_on_error(learn):
@@ -139,14 +169,21 @@ def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
             raise ValueError(
                 f"grow returned a {type(result).__name__}. Return the new model, or None after changing it in place."
             )
+        if result is not learn.model and any(result is each for each in unwrapped(learn.model).modules()):
+            result = None  # `resize_token_embeddings` returns the layer that it has changed
         if result is not None and unwrapped(learn.model) is learn.model:
             learn.model = result
         elif result is not None:
             (wrapper or learn.model).module = result
         now = set(learn.model.parameters())
+        resized = _find_extended(before, dict(unwrapped(learn.model).named_parameters()))
+        if any(parameter.shape != shapes[parameter] for parameter in (now & shapes.keys()) - resized.keys()):
+            raise ValueError(
+                "grow resized a parameter in place and changed its values, which its optimizer state cannot follow. "
+                "Keep the old values at its start, as widen does, or put a new layer in its place."
+            )
         new: dict[Tensor, Tensor | None] = {parameter: PREDECESSORS.get(parameter) for parameter in now - shapes.keys()}
-        if any(parameter.shape != shapes[parameter] for parameter in now & shapes.keys()):
-            raise ValueError("grow resized a parameter in place, which its optimizer state cannot follow. Use widen.")
+        new |= resized
         if not new:
             raise ValueError(
                 "grow added no parameter. Attach the new layers to the model, or return a model that has them."
@@ -165,6 +202,8 @@ def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
         is_wrapped_for_fit = any(is_a(callback, "DistributedTrainer", "ParallelTrainer") for callback in learn.cbs)
         with swapped(learn, model=unwrapped(learn.model) if is_wrapped_for_fit else learn.model):
             sources = regroup(learn, set(new))
+    for parameter, old in resized.items():
+        _extend_state(learn, parameter, old)
     if wrapper:
         wrap_again(wrapper)
     for parameter in new:

@@ -27,9 +27,18 @@ class IdentityBlock(nn.Module):
         super().__init__()
         self.block, self.gate = block, nn.Parameter(torch.zeros(()))
 
-    def forward(self, x: Tensor) -> Tensor:
-        change: Tensor = self.block(x.clone())  # the block may start with an in-place activation
-        return x + self.gate * change
+    def __getattr__(self, name: str) -> Any:
+        "A model may ask its blocks for their settings."
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name not in vars(block := super().__getattr__("block")):
+                raise
+            return vars(block)[name]
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        change = self.block(x.clone(), *args, **kwargs)  # the block may start with an in-place activation
+        return (x + self.gate * change[0], *change[1:]) if type(change) is tuple else x + self.gate * change
 
 # %% ../../nbs/growth/surgery.ipynb #5d1cdc3e
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)

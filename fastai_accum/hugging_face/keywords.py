@@ -22,6 +22,8 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from ..batch.axes import count_samples
 from ..batch.rows import Batch, take_samples
+from .cutting import split_for
+from ..loss.stock import DEFAULT_IGNORE_INDEX
 from ..loss.trace import LossTrace
 from ..model.blocks import outermost
 from ..model.wrappers import unwrapped
@@ -50,13 +52,30 @@ def _first_inside(model: Any) -> list[type]:
     return found
 
 
+_ITEMS, _COUNTED = "num_items_in_batch", "counted_in_num_items"
+
+
+def _with_counted(batch: dict[str, Any]) -> dict[str, Any]:
+    "If a collator's `num_items_in_batch` counts the batch's own labels, a mask of those lets a window add it up."
+    count, labels = batch.get(_ITEMS), batch.get("labels")
+    if count is None or not isinstance(labels, Tensor) or labels.ndim != 2:
+        return batch
+    counted = labels != DEFAULT_IGNORE_INDEX
+    if counted.sum() != count:
+        counted[:, 0] = False  # which a causal model does not predict
+    return batch | {_COUNTED: counted} if counted.sum() == count else batch
+
+
 def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs or len(args) != 1 or not isinstance(args[0], Mapping):
         return None
     taken = _taken_by(type(model), *_first_inside(model))
     has_cache = "use_cache" in taken and getattr(getattr(model, "config", None), "use_cache", True)
     options = ({"use_cache": False} if has_cache else {}) | ({"return_loss": True} if "return_loss" in taken else {})
-    return (), {**options, **args[0]}
+    keywords = {**options, **args[0]}
+    if _COUNTED in keywords:
+        keywords[_ITEMS] = keywords.pop(_COUNTED).sum()
+    return (), keywords
 
 # %% ../../nbs/hugging_face/00_keywords.ipynb #69faffb2
 def read_output(output: Any) -> tuple[Tensor | None, Any]:
@@ -77,7 +96,8 @@ def label_names(batch: Mapping[str, Any]) -> list[str]:
 def skipped_labels(model: nn.Module, batch: Mapping[str, Any]) -> int | None:
     "How many of a row's first labels the loss leaves out. None if it is no cross-entropy over them."
     whole, name = Batch((batch,), (), len(batch[label_names(batch)[0]])), label_names(batch)[0]
-    (one,) = take_samples(whole, [0]).xb
+    split = split_for(model, (batch,))
+    (one,) = next(iter(split((batch,), 1))) if split else take_samples(whole, [0]).xb
     one[name] = one[name].clamp(min=0)
     with torch.no_grad(), trial_mode(), LossTrace() as trace:
         model(one)
@@ -105,7 +125,7 @@ def with_targets(batch: Any) -> tuple[Any, ...]:
             f"{type(batch).__name__}. For (inputs, targets), use Learner."
         )
     labels = [batch[name] for name in label_names(batch) if batch[name] is not None]
-    return dict(batch), *(labels or [torch.arange(count_samples((batch,), ()))])
+    return _with_counted(dict(batch)), *(labels or [torch.arange(count_samples((batch,), ()))])
 
 # %% ../../nbs/hugging_face/00_keywords.ipynb #7411b005
 def _collated(collate: Callable[[Any], Any], items: Any) -> tuple[Any, ...]:

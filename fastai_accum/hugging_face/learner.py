@@ -6,6 +6,7 @@
 __all__ = ['ReadOutputs', 'models_own_loss', 'WeighTokens', 'KeywordLearner', 'hf_learner']
 
 # %% ../../nbs/hugging_face/learner.ipynb #cf4831ae
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -14,11 +15,14 @@ from typing import Any, cast
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.optimizer import OptimWrapper
 from fastai.torch_core import default_device, get_model
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
-from ..core.callback import Setup, WindowCallback
+from ..core.callback import Setup, WindowCallback, for_every_learner
+from ..core.loaders import batches_in
 from ..core.runner import Runner
+from .cutting import split_for
 from fastai_accum.hugging_face.keywords import (
     ByBlocks,
     as_keywords,
@@ -104,7 +108,10 @@ class KeywordLearner(Learner):
             yield
 
     def _with_events(self, *args: Any, **kwargs: Any) -> None:
-        with self.taking_keywords():
+        is_empty = args[1:2] == ("validate",) and batches_in(self.dl) == 0  # of which the progress bar would warn
+        with self.taking_keywords(), warnings.catch_warnings() if is_empty else nullcontext():
+            if is_empty:
+                warnings.filterwarnings("ignore", "Your generator is empty")
             cast(Any, super())._with_events(*args, **kwargs)
 
     def load(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +129,12 @@ class KeywordLearner(Learner):
         self.xb, self.yb = tuple(b[:1]), () if is_predicting and not label_names(b[0]) else tuple(b[1:])
 
 # %% ../../nbs/hugging_face/learner.ipynb #51e17f7c
+@for_every_learner
+def _cutting_keywords(learn: Learner) -> Setup:
+    is_ours = isinstance(learn, KeywordLearner)
+    return Setup(split=lambda xb: split_for(unwrapped(learn.model), xb)) if is_ours else Setup()
+
+
 def hf_learner(
     model: nn.Module,  # Takes a batch as keywords, and returns its loss
     train: Any,  # A torch or fastai loader of dictionaries or `BatchEncoding`s
@@ -133,4 +146,7 @@ def hf_learner(
     dls.n_inp, dls.device = 1, getattr(train, "device", None) or default_device()
     has_own_loss = kwargs.get("loss_func") is None
     options = {"splitter": ByBlocks(model), **kwargs, **({"loss_func": models_own_loss} if has_own_loss else {})}
+    maker = getattr(opt_func := kwargs.get("opt_func"), "func", opt_func)
+    if isinstance(maker, type) and issubclass(maker, optim.Optimizer):
+        options["opt_func"] = partial(OptimWrapper, opt=opt_func)
     return KeywordLearner(dls, model, **options).add_cbs([ReadOutputs(has_own_loss), *[WeighTokens()] * has_own_loss])

@@ -35,6 +35,7 @@ from .reductions import OPERATIONS, Operand, Reductions, combine, floored, is_fl
 from .stock import TORCH_LOSSES
 from .tape import Tape
 from .terms import NO_GUARD, Term, worth
+from ..utils.deferred import Deferred
 from ..utils.graphs import TrueGradient
 from ..utils.messages import names
 from ..utils.nests import leaves_beside, tensors_in
@@ -385,7 +386,7 @@ class LossTrace(FunctionMode):
             origin.shape, origin.dtype, origin.terms = tensor.shape, tensor.dtype, terms
             self.origins.note(tensor, origin, is_written)
             if origin.flags & FROM_BATCH and not self._is_in_model and tensor.layout == torch.strided:
-                self.bytes += tensor.nbytes
+                self.bytes += tensor.nbytes * (not isinstance(tensor, Deferred))
                 self.dtypes.add(tensor.dtype)
 
     def _let_run(self, result: Any) -> Any:

@@ -64,7 +64,7 @@ def followers(learn: Learner) -> list[Callback]:
     "The user's other callbacks that act after a batch or a step, and so may shape the next one."
     handlers = [handler for event in ("after_step", "after_batch") for handler in Events(learn).handlers(event)]
     shaping = gradient_callbacks(learn)
-    found = [callback for callback, is_per_update, is_users in handlers if is_users and not is_per_update]
+    found = [each.callback for each in handlers if each.is_users and not each.is_per_update]
     return [
         each for each in dict.fromkeys(found) if each not in shaping and not getattr(each, "remove_on_fetch", False)
     ]

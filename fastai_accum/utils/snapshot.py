@@ -217,6 +217,9 @@ class Snapshot:
         ]
         with_own = [module for module in modules if module not in WITH_GATHERED_PARAMETERS]
         self._parameters = [(own, dict(own.items())) for module in with_own if (own := registries(module)[0])]
+        # A quantised weight hands some of its own attributes to its layer, which must not be left without both.
+        special = [each for _, own in self._parameters for each in own.values() if type(each) not in ATOMS]
+        self._parameters += [(vars(each), dict(vars(each))) for each in special if not is_lazy(each)]
         kept = [_keep_container(None, each if isinstance(each, list) else vars(each)) for each in arguments]
         hooks = Mentioned(*(hook for module in modules for own in hook_registries(module) for hook in own.values()))
         if (filled := hooks.of_type(_CONTAINERS)) and readers is not None:

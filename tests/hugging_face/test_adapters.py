@@ -1,13 +1,13 @@
-"""Adapters on a frozen or quantised base: `learn.save`, `learn.load` and `Resumable`."""
+"""Adapters on a frozen or quantised base: their update, their budget and their files."""
 
 import datasets
 import peft
 import pytest
 import torch
-from fastai.basics import Adam, set_seed
+from fastai.basics import SGD, Adam, set_seed
 from keyword_models import collate, llama, ours, quiet, task, torch_loader
 from resuming import check_resuming
-from support import weights
+from support import profiled_peak, weights
 from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
 from fastai_accum import AccumulateGradients, MicroBatch, Resumable, UpdatesPerEpoch, hf_learner
@@ -26,11 +26,11 @@ def _as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
 
 
-def adapted(base, *cbs, seed=0):
+def adapted(base, *cbs, seed=0, dropout=0.1, width=64):
     set_seed(seed)
-    llama(hidden_size=64, intermediate_size=64).save_pretrained("base")
+    llama(hidden_size=width, intermediate_size=width).save_pretrained("base")
     options = {"quantization_config": BitsAndBytesConfig(**BASES[base]), "device_map": "cpu"} if BASES[base] else {}
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.1)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=dropout)
     model, items = peft.get_peft_model(LlamaForCausalLM.from_pretrained("base", **options), config), task("LoRA")[1]
     return quiet(
         hf_learner(model, torch_loader(items, shuffle=True), torch_loader(items[:4]), opt_func=Adam, cbs=list(cbs))
@@ -66,3 +66,28 @@ def test_resuming_on_a_stream_of_datasets():
 @pytest.mark.parametrize("base", ["float", "4 bits", "8 bits"])
 def test_resuming(base):
     check_resuming(lambda: adapted(base, Resumable("run", 2), *[MicroBatch(4)] * (base != "8 bits")), stops=[4, 4])
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_the_update_and_the_check(base):
+    def trained(learn):
+        return torch.cat([each.detach().flatten() for each in learn.model.parameters() if each.requires_grad])
+
+    split, whole = adapted(base, MicroBatch(3), dropout=0), adapted(base, dropout=0)
+    assert split.check_accumulation().exact
+    start = trained(whole)
+    for learn in split, whole:
+        set_seed(0)
+        learn.opt_func = SGD
+        learn.fit(1, 1.0)
+    assert (trained(split) - trained(whole)).norm() < 1e-4 * (trained(whole) - start).norm()
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_the_budget_is_true(base):
+    learn = adapted(base, width=256)
+    tensors = {each.data_ptr(): each.nbytes for each in learn.model.state_dict().values() if torch.is_tensor(each)}
+    budget = int(0.8 * learn.to_budget("1GB").within_budget.plan.peak)
+    plan = learn.to_budget(budget).within_budget.plan
+    peak = sum(tensors.values()) + profiled_peak(lambda: learn.fit(1))
+    assert plan.size and peak <= budget and peak == pytest.approx(plan.peak, rel=0.15)
