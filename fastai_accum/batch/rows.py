@@ -87,7 +87,10 @@ class Batch:
         "Every tensor, and whether it is the samples' own and not shared by them."
         if self.is_plain:
             return [(tensor, True) for tensor in (*self.xb, *self.yb, *tensors_in(self.data[2]))]
-        pairs = [(tensor, axis.dim is not None) for tensor, axis in tensor_axes(self.axes, (self.xb, self.yb))]
+        is_packed = not holds_samples(self.axes)  # into one row
+        pairs = [
+            (tensor, is_packed or axis.dim is not None) for tensor, axis in tensor_axes(self.axes, (self.xb, self.yb))
+        ]
         return [pair for pair in pairs if pair[0].ndim] + [(tensor, True) for tensor in tensors_in(self.data[2])]
 
     def data_of(self, rows: Rows) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from ..model.blocks import count_parameters
 from ..model.examination import Examination
 from ..model.meetings import Samples
 from ..model.wrappers import unwrapped
+from ..utils.nests import tensors_in
 from ..utils.torch_private import is_compiled
 
 # %% ../../nbs/core/04_examining.ipynb #1e6d1e31
@@ -108,8 +109,11 @@ def read_batch(
         if known is None and not (told and batches[0].samples % told):
             runner.note(style=batches[0].style)
         return batches[0]
+    shapes = told, [each.shape for each in tensors_in((xb, yb))]
+    if known is None and may_examine and shapes == runner.findings.read_by_rows:
+        known = "rows"
     if known is None and may_examine:
         batch = _likeliest(runner, batches, told or 0, size)
-        runner.note(style=batch.style if batch.style != "rows" else None)
+        runner.note(**{"read_by_rows": shapes} if batch.style == "rows" else {"style": batch.style})
         return batch
     return min(batches, key=lambda batch: batch.style != known)

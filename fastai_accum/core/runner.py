@@ -61,6 +61,7 @@ class Findings:
 
     examination: Examination = field(default_factory=Examination)  # the latest of the whole model
     style: Style | None = None  # how the batches are laid out, once that is sure
+    read_by_rows: Any = None  # until then, the shapes of the latest batch that had to be examined for that
     changes_inputs: bool | None = None  # in place; None before the first forward pass
     needs_trace: bool = False  # whether some of the loss is computed inside the model
     untraced: Sequence[nn.Module] | None = None  # the parts of it that have no share in that; None until that is known

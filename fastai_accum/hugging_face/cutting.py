@@ -50,7 +50,7 @@ def _media(batch: Mapping[str, Any], config: Any, samples: Sequence[Tensor]) -> 
         if "image_sizes" not in own and any(getattr(x, "ndim", 0) > 4 and len(x) == len(ids) for x in own.values()):
             continue
         for name, value in own.items():
-            if shares := _shares([each == token for each in samples], len(value)):
+            if shares := _shares([each.eq(token) for each in samples if token is not None], len(value)):
                 found[name] = shares
     return found
 

@@ -45,9 +45,9 @@ def _taken_by(*kinds: Any) -> set[str]:
     return signatures[0][0].union(*(own for own, _ in takewhile(itemgetter(1), signatures)))
 
 
-def _first_inside(model: Any) -> list[type]:
-    found = []
-    while len(found) < 2 and (model := next(iter(registries(model)[2].values()), None)) is not None:
+def _outermost_kinds(model: Any) -> list[Any]:
+    found = [type(model)]
+    while len(found) < 3 and (model := next(iter(registries(model)[2].values()), None)) is not None:
         found.append(type(model))
     return found
 
@@ -69,7 +69,7 @@ def _with_counted(batch: dict[str, Any]) -> dict[str, Any]:
 def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs or len(args) != 1 or not isinstance(args[0], Mapping):
         return None
-    taken = _taken_by(type(model), *_first_inside(model))
+    taken = _taken_by(*_outermost_kinds(model))
     has_cache = "use_cache" in taken and getattr(getattr(model, "config", None), "use_cache", True)
     options = ({"use_cache": False} if has_cache else {}) | ({"return_loss": True} if "return_loss" in taken else {})
     keywords = {**options, **args[0]}
@@ -80,6 +80,8 @@ def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 # %% ../../nbs/hugging_face/00_keywords.ipynb #69faffb2
 def read_output(output: Any) -> tuple[Tensor | None, Any]:
     "The loss, and the logits: those of that name, or else the first tensor with rows."
+    if isinstance(output, dict) and "logits" in output:  # far quicker
+        return output.get("loss"), output.get("logits")
     values = list(output.values()) if isinstance(output, Mapping) else tensors_in(output)
     named = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
     loss = named.get("loss") if named else next((each for each in values[:1] if not each.ndim), None)

@@ -125,8 +125,8 @@ class KeywordLearner(Learner):
 
     def _split(self, b: Any) -> None:
         b = with_targets(b) if isinstance(b, Mapping) else b
-        is_predicting = any(is_a(callback, "GatherPredsCallback") for callback in self.cbs)
-        self.xb, self.yb = tuple(b[:1]), () if is_predicting and not label_names(b[0]) else tuple(b[1:])
+        has_targets = label_names(b[0]) or not any(is_a(callback, "GatherPredsCallback") for callback in self.cbs)
+        self.xb, self.yb = tuple(b[:1]), tuple(b[1:]) if has_targets else ()
 
 # %% ../../nbs/hugging_face/learner.ipynb #51e17f7c
 @for_every_learner

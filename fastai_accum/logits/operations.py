@@ -34,7 +34,7 @@ class View(NamedTuple):
 
 def _rows(count: int, classes: int, like: Tensor, device: torch.device) -> tuple[Tensor, int] | None:
     dims = [dim for dim in range(like.ndim) if like.shape[dim] > 1 and like.stride(dim) % classes]
-    start, misfit = divmod(like.storage_offset(), classes)
+    start, misfit = divmod(int(like.storage_offset()), classes)
     if len(dims) != 1 or misfit or (like.shape[dims[0]], like.stride(dims[0])) != (classes, 1) or not like.numel():
         return None
     shape = [1 if dim in dims else length for dim, length in enumerate(like.shape)]
@@ -46,7 +46,7 @@ _aten = torch.ops.aten
 _COPIES = (_aten.clone.default, _aten._to_copy.default)
 _MOST_STEPS = 256
 # Over several dimensions, these may take the classes first.
-_IN_STAGES = {
+_IN_STAGES: dict[Any, Any] = {
     _aten.sum: torch.sum,
     _aten.mean: torch.mean,
     _aten.amax: torch.amax,
@@ -130,7 +130,7 @@ def _in_stages(func: Any, given: dict[str, Any], dim: int, dims: list[int], like
     reduce, shape = _IN_STAGES[func.overloadpacket], list(given["self"].like.shape)
     shape[dim], options = 1, {"dtype": given["dtype"]} if given.get("dtype") else {}
     logits = _recipe(partial(reduce, dim=-1, **options), {"input": given["self"]}, shape, dim)
-    return logits and Reduction(logits, lambda results: reduce(results[0].view(shape), dims).reshape(like.shape))
+    return Reduction(logits, lambda found: reduce(found[0].view(shape), dims).reshape(like.shape)) if logits else None
 
 
 def by_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> View | Reduction | None:
@@ -159,13 +159,13 @@ def by_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> View | Re
         given["dim"] = -1 if isinstance(named, int) else [-1]
         if all(each.numel() < view.like.numel() for each in likes):
             logits = _recipe(func, given, positions[0], dim)
-            return logits and Reduction(logits, partial(_shaped, shape=positions[0], dim=dim, likes=likes))
+            return Reduction(logits, partial(_shaped, shape=positions[0], dim=dim, likes=likes)) if logits else None
     if len(likes) != 1 or not (place := _rows(likes[0].numel() // classes, classes, likes[0], found[0].device)):
         return None
     given.pop("memory_format", None)
     shape[dim], order = 1, slice(None) if likes[0].is_contiguous() else place[0].flatten().argsort()
     logits = _recipe(func, given, shape, dim, order) if place[1] - len(shape) == dim else None
-    return logits and View(logits, likes[0])
+    return View(logits, likes[0]) if logits else None
 
 # %% ../../nbs/logits/01_operations.ipynb #00fad9a0
 def picked(func: Any, view: View, *args: Any) -> View | None:

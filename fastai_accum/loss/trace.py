@@ -409,9 +409,12 @@ def leaving_out(trace: LossTrace, modules: Iterable[nn.Module]) -> Iterator[None
     def run(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (trace := ours()) is None or innermost_mode() is not trace:
             return call(*args, **kwargs)
-        with out_of_sight():
+        trace.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        try:
             output = call(*args, **kwargs)
             trace.module_has_run((args, kwargs), output)
+        finally:
+            trace.__enter__()  # type: ignore[no-untyped-call]
         return output
 
     # This runs for every micro-batch, where a stack of contexts would show.

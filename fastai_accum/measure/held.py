@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 
 from ..batch.rows import Batch
 from .dry_run import collator_of
+from ..model.quantised import scales_of
 from ..model.shards import gathered_bytes
 from ..model.wrappers import find_wrapper
 from ..utils.devices import device_of, free_memory
@@ -173,6 +174,7 @@ class HeldMemory:
         "Weights, gradients and optimizer state as they are now. Buffers count twice, since a redo needs their copy."
         parameters = self._parameters()
         held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(self._user.opt)]
+        held += [scale for each in parameters if not each.is_floating_point() for scale in scales_of(each)]
         buffers = [buffer for buffer in self.learn.model.buffers() if not is_lazy(buffer)]
         for_others = bucket_bytes(self._user) + gathered_bytes(self.learn.model)
         return bytes_in(held, self.device) + 2 * bytes_in(buffers, self.device) + for_others

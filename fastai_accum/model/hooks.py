@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedParameter
 
 from ..utils.code import is_ours
 from fastai_accum.utils.torch_private import (
@@ -57,11 +57,7 @@ class HeldHooks:
 
     def look(self) -> None:
         "Again, where a callback may have added one."
-        trained = [
-            each
-            for each in self._parameters
-            if UninitializedTensorMixin not in type(each).__mro__ and each.requires_grad
-        ]
+        trained = [each for each in self._parameters if type(each) is not UninitializedParameter and each.requires_grad]
         with DisableTorchFunction(), torch.enable_grad():
             found = zip(trained, with_gradient_hooks(trained), accumulator_hooks(trained), strict=True)
         self.registries = {

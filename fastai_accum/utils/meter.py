@@ -12,7 +12,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from fastai_accum.utils.torch_private import (
     DisableTorchFunction,
     TorchDispatchMode,
     only_makes_tensors,
+    python_kernel,
     unfolds_patches,
 )
 
@@ -221,14 +222,16 @@ class _StorageCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         usage, kwargs = self.usage, kwargs or {}
-        if Deferred in types:  # it takes no memory, and what it computes comes here again
+        if any(issubclass(cls, Deferred) for cls in types):  # it takes no memory, and what it computes comes here again
             return NotImplemented
         if getattr(func, "is_view", False) or any(cls.__name__ == "DTensor" for cls in types):
             return func(*args, **kwargs)
         with DisableTorchFunction():
             if self.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):
                 self._allow(self._with_scratch(func, args, coming) + sum(tensor.nbytes for tensor in coming))
-        result = func(*args, **kwargs)
+            kernel = python_kernel(func, operands(args)) if self.device.type == "cpu" else None
+        with self if kernel else nullcontext():  # its scratch space is made of tensors
+            result = (kernel or func)(*args, **kwargs)
         with DisableTorchFunction():
             inputs, results = _storages(operands([*args, *kwargs.values()]), self.device), operands([result])
             made = _storages(results, self.device)

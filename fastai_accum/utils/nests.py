@@ -17,12 +17,14 @@ from typing import Any
 from torch import Tensor
 
 # %% ../../nbs/utils/05_nests.ipynb #af7db875
-@lru_cache(maxsize=1024)
-def _kind(cls: type) -> Any:
+def _kind_of(cls: type) -> Any:
     "`Mapping`, `tuple` for any sequence, `dataclass`, or None for a leaf. Asking an abstract class is slow."
     if issubclass(cls, Mapping | tuple | MutableSequence):
         return Mapping if issubclass(cls, Mapping) else tuple
     return dataclasses.dataclass if dataclasses.is_dataclass(cls) and not issubclass(cls, Tensor) else None
+
+
+_kind: Callable[[Any], Any] = lru_cache(maxsize=1024)(_kind_of)
 
 
 def is_plain_list(node: Any) -> bool:

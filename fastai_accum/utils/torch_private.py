@@ -7,17 +7,17 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'tree_leaves', 'tree_map_only', 'Di
            'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'add_all', 'subtract_all', 'negated', 'graph_number',
-           'function_of', 'unfolds_patches', 'only_makes_tensors', 'named_arguments', 'is_transforming',
-           'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'local_part', 'is_sharded',
-           'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled', 'hook_registries', 'has_output_hook',
-           'has_backward_hook', 'registries', 'all_modules', 'all_parameters', 'module_settings', 'is_saved_buffer',
-           'gradient_hooks', 'accumulator_hooks', 'with_gradient_hooks', 'communication_hooks', 'has_live_workers',
-           'FunctionMode', 'as_edges']
+           'function_of', 'unfolds_patches', 'only_makes_tensors', 'named_arguments', 'python_kernel',
+           'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place', 'local_part',
+           'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled', 'hook_registries',
+           'has_output_hook', 'has_backward_hook', 'registries', 'all_modules', 'all_parameters', 'module_settings',
+           'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'with_gradient_hooks', 'communication_hooks',
+           'has_live_workers', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from types import CodeType
 from typing import Any, TypeAlias, cast
 
@@ -76,6 +76,17 @@ def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[s
     declared = operation._schema.arguments
     defaults = {each.name: each.default_value for each in declared if each.name == "dim" and each.has_default_value()}
     return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+
+# %% ../../nbs/utils/01_torch_private.ipynb #169bb472
+def python_kernel(operation: Any, tensors: list[Tensor]) -> Any:
+    "The CPU's kernel of an operation that a package has written in Python, as bitsandbytes does. None for any other."
+    if getattr(operation, "namespace", "aten") == "aten" or {(x.device.type, x.is_quantized) for x in tensors} != {
+        ("cpu", False)
+    }:
+        return None
+    keys = {f"{operation.name().replace('::', '/')}/{key}" for key in ("CPU", "CompositeExplicitAutograd")}
+    is_python = not keys.isdisjoint(torch.library._impls)
+    return partial(operation.redispatch, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)) if is_python else None
 
 # %% ../../nbs/utils/01_torch_private.ipynb #0a363cf0
 def is_transforming() -> bool:
