@@ -2586,6 +2586,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.Tally.read_totals': ( 'loss/terms.html#tally.read_totals',
                                                                                         'fastai_accum/loss/terms.py'),
+                                         'fastai_accum.loss.terms.Tally.read_with': ( 'loss/terms.html#tally.read_with',
+                                                                                      'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.Term': ('loss/terms.html#term', 'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.Term.times': ('loss/terms.html#term.times', 'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.Totals': ('loss/terms.html#totals', 'fastai_accum/loss/terms.py'),

@@ -295,6 +295,7 @@ class OnePass(Window):
         runner.note(verdict=self.evidence.verdict)
         self._casts = None
         can_replay = self._start is not None and self._kept is not None
+        self._pass.shown.target_weight = weights.read_with(self._pass.shown.target_weight)
         own = (
             weights.read_totals(),
             bool(self._pass.shown.target_weight),

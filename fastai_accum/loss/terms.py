@@ -98,9 +98,10 @@ class Tally:
         self.totals: dict[Key, Count] = {}
         self.samples = 0
         self.guards: dict[Key, Guard] = {}
+        self._read: dict[Key, float] | None = None  # the totals, until more is counted
 
     def _count(self, terms: Sequence[Term], samples: int) -> list[tuple[Key, Term, Count]]:
-        keyed = _keyed(terms, samples)
+        keyed, self._read = _keyed(terms, samples), None
         self.samples += samples
         for key, term, count in keyed:
             if term.guard != NO_GUARD and term.kind == "ratio":
@@ -112,7 +113,19 @@ class Tally:
 
     def read_totals(self) -> "Totals":
         "This waits for the device, so it belongs at the window's end."
-        return Totals({key: float(count) for key, count in self.totals.items()}, self.guards, self.samples)
+        if self._read is None:
+            self.read_with(0)
+        return Totals(self._read or {}, self.guards, self.samples)
+
+    def read_with(self, other: Count) -> float:
+        "`other` as a number, for the same wait."
+        counts = [*self.totals.values(), other]
+        tensors = [each.detach().reshape(()) for each in counts if isinstance(each, Tensor)]
+        places = {each.device for each in tensors}
+        numbers = iter(torch.stack(tensors).tolist() if len(places) == 1 else tensors)
+        *own, last = (float(next(numbers) if isinstance(each, Tensor) else each) for each in counts)
+        self._read = dict(zip(self.totals, own, strict=True))
+        return last
 
 # %% ../../nbs/loss/00_terms.ipynb #aeaccb5f
 class Totals(NamedTuple):

@@ -485,3 +485,14 @@ def test_tf32_is_no_reason_to_keep_samples_together_or_padding_whole(on_device, 
     ours.model.register_forward_pre_hook(lambda _, xb: rows.add(xb[0].shape))
     assert_alike(ours, lambda: learner(model, data, 16, F.cross_entropy), model, 5e-3)
     assert max(rows) == (2, 6) and (2, 2) in rows
+
+
+@pytest.mark.parametrize("name", ["class weights", "ignored targets"])
+@pytest.mark.parametrize("way", ["gathered", "split"])
+def test_an_update_waits_once_beside_the_recorders_own(name, way, on_device, transfers):
+    def at(bs, *filling):
+        model, data, loss, cbs = QUIET[name]()
+        return transfers(on_device(model, [each[:32] for each in data], bs, loss, [*filling, *cbs * bool(filling)]))
+
+    ours = at(4, AccumulateGradients(16)) if way == "gathered" else at(16, MicroBatch(4))
+    assert len(ours) <= len(at(16)) + 2, ours
