@@ -112,7 +112,7 @@ class _ForTrainer(nn.Module):
         return {"logits": logits} if labels is None else {"loss": self.job.loss(logits, labels)}
 
 
-def _arguments(job: Job, sampling: str) -> dict[str, Any]:
+def trainer_arguments(job: Job, sampling: str) -> dict[str, Any]:
     return {
         "per_device_train_batch_size": job.micro_batch,
         "gradient_accumulation_steps": job.steps,
@@ -127,7 +127,7 @@ def _arguments(job: Job, sampling: str) -> dict[str, Any]:
     }
 
 
-def _train(job: Job, model: nn.Module, tick: Tick, make_trainer: Callable[[str, Any], Any]) -> None:
+def with_a_trainer(job: Job, model: nn.Module, tick: Tick, make_trainer: Callable[[str, Any], Any]) -> None:
     optimizer = job.optimizer([each for each in model.to(DEVICE).parameters() if each.requires_grad])
     optimizer.register_step_post_hook(lambda *_: tick())
     with tempfile.TemporaryDirectory() as folder:
@@ -142,14 +142,14 @@ def with_trainer(job: Job, model: nn.Module, tick: Tick, sampling: str = "sequen
         return x if is_theirs else {"x": x, "labels": y}
 
     def make_trainer(folder: str, optimizers: Any) -> Any:
-        arguments = transformers.TrainingArguments(folder, **_arguments(job, sampling))
+        arguments = transformers.TrainingArguments(folder, **trainer_arguments(job, sampling))
         return transformers.Trainer(
             model, arguments, collate, job.items, optimizers=optimizers, compute_loss_func=job.token_loss
         )
 
     is_theirs = hasattr(model, "gpt")
     model = model.gpt if is_theirs else _ForTrainer(model, job)
-    _train(job, model, tick, make_trainer)
+    with_a_trainer(job, model, tick, make_trainer)
 
 
 def with_sft_trainer(job: Job, model: Any, tick: Tick, sampling: str = "sequential", **options: Any) -> None:
@@ -158,12 +158,16 @@ def with_sft_trainer(job: Job, model: Any, tick: Tick, sampling: str = "sequenti
     def make_trainer(folder: str, optimizers: Any) -> Any:
         plain = {"gradient_checkpointing": False, "bf16": False, "max_length": None}
         arguments = trl.SFTConfig(
-            folder, dataset_kwargs={"skip_prepare_dataset": True}, **plain, **_arguments(job, sampling), **options
+            folder,
+            dataset_kwargs={"skip_prepare_dataset": True},
+            **plain,
+            **trainer_arguments(job, sampling),
+            **options,
         )
         items = datasets.Dataset.from_list([{name: each.tolist() for name, each in item.items()} for item in job.items])
         return trl.SFTTrainer(model.gpt, arguments, train_dataset=items, optimizers=optimizers)
 
-    _train(job, model, tick, make_trainer)
+    with_a_trainer(job, model, tick, make_trainer)
 
 
 def with_hf_learner(job: Job, model: Any, tick: Tick, prepare: Callable[[Any], Any]) -> None:

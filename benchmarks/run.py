@@ -22,6 +22,7 @@ BENCHMARKS = [
     "short_fits",
     "padded_text",
     "language_models",
+    "fine_tuning",
     "scaling",
     "micro_batch",
     "budget",

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import AvgLoss, Recorder
+from torch import Tensor
 
 from ..batch.axes import Axis, RaggedError, Rows, axes_by_size, first_unaligned, holds_samples, sample_axes
 from ..batch.rows import Batch, Spans, join_in_order, micro_batch_sizes, slices
@@ -193,8 +194,9 @@ class Collected:
             self._keeps = self._is_small or self._keeps_all or predictions_are_read(self.runner)
             self.nbytes = size * self._keeps
         if self._keeps:
-            pred = map_tensors(computed, learn.pred) if self._is_small else learn.pred
-            self._parts[index] = map_tensors(own_copy, pred), learn.yb
+            keep = (lambda each: own_copy(computed(each))) if self._is_small else own_copy
+            pred = keep(learn.pred) if isinstance(learn.pred, Tensor) else map_tensors(keep, learn.pred)
+            self._parts[index] = pred, learn.yb
         self.large.hidden.note(index)
 
     def _joined(self, parts: Sequence[Any]) -> Any:

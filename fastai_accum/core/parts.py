@@ -106,7 +106,7 @@ class Parts:
         if (
             2 * found.result_bytes * samples > allowed
             or (found.note and not self._are_cheap)
-            or (route.is_watching and not found.defers and self._has_teacher())
+            or (route.is_watching and self._has_teacher())
         ):
             runner.router.find_costly()
             raise Redo

@@ -347,6 +347,10 @@ class Runner:
 
     def _trace_model(self, reading: Reading, xb: Any) -> None:
         trace, tape = reading.trace, reading.trace.tape
+        if tape is None and not IN_TRIAL.get():  # far fewer calls
+            with leaving_out(trace, self.findings.untraced or ()), trace.stage(BY_USER, is_model=True):
+                reading.pred = self.learn.model(*xb)
+            return
         with (
             tape.stage(MODEL, lambda: {"xb": xb, "pred": reading.pred}) if tape else nullcontext(),
             leaving_out(trace, self.findings.untraced or ()) if not IN_TRIAL.get() else nullcontext(),

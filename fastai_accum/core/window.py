@@ -8,7 +8,6 @@ __all__ = ['Shown', 'Window']
 # %% ../../nbs/core/08_window.ipynb #ded90784
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -105,7 +104,9 @@ class Window(ABC):
         if loss is not None:
             self.runner.show(loss_grad=loss)
         self.half_sums.before_backward()
-        with self.hooks.held_back() if self.hooks and self.hooks.registries else nullcontext():
+        if not (self.hooks and self.hooks.registries):
+            return go_backward(self.runner.learn)
+        with self.hooks.held_back():
             go_backward(self.runner.learn)
 
     def complete(self, is_full: bool) -> bool:

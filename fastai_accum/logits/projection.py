@@ -176,7 +176,7 @@ class Logits:
         # Backward needs the layer as it is now, and must not keep these logits from being dropped.
         as_now, inputs = Logits(list(map(copy.copy, self.sources)), (), self.step), self._inputs(rows)
         count = len(inputs)
-        most = min(max(FEWEST_ROWS, math.ceil(len(inputs[0]) / 8)), MOST_ROWS)
+        most = min(max(FEWEST_ROWS, math.ceil(len(inputs[0]) / 8)), MOST_ROWS) // len(self.projections) or 1
         # The last chunks are full, so that fewer rows never take more memory than a trial has seen.
         starts = list(range(len(inputs[0]) - most, 0, -most))[::-1]
         *early, last = zip(*(each.tensor_split(starts) for each in (*inputs, *others)), strict=True)

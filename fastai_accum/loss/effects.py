@@ -32,6 +32,9 @@ _ARITHMETIC = (
     "fastai.torch_core.",
     "fastai.losses.",
     "fastai.callback.core.",
+    "transformers.",  # a teacher's forward pass, which may be run again as the model's may
+    "kernels.",
+    "peft.",
 )
 _BUT_NOT = ("torch.utils.data.", "torch.utils.tensorboard.", "torch.serialization.", "torch.optim.", "numpy.random.")
 _HELPERS = sys.stdlib_module_names | names("fastcore fasttransform plum")  # unless the user's code calls them
