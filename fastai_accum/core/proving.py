@@ -169,6 +169,8 @@ def prove(runner: Runner, reading: Reading, traced: Traced, outline: Outline | N
         rules,
         bool(rules)
         and any(rule.is_count and call.name in SCALING for rule, (call, _) in zip(rules, own().numbers, strict=True)),
+        # Two networks' logits would be the fit's peak, and the general route needs no proof.
+        not (reading.trace.has_layers and runner.findings.examination.defers) or runner.sees_small_batches,
     )
     proof = runner.splitter.proofs.find(traced, trials, reading.batch.samples)
     why = None if proof.gap else why or _gap_in_code(reading, traced)

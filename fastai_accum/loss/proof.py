@@ -196,6 +196,7 @@ class Trials(NamedTuple):
     on_shapes: Callable[[list[int]], Traced] | None = None
     rules: tuple[Rule, ...] = ()  # by which they play the numbers
     has_count: bool = False  # whether something is scaled by one
+    may_take_values: bool = True  # where the shapes have left a gap
 
 # %% ../../nbs/loss/10_proof.ipynb #e953ed97
 _CHEAP_BYTES, _MOST_PROOFS = 2**20, 256
@@ -223,7 +224,7 @@ class Proofs:
                 None if is_cheap or trials.on_shapes is None else _tried(real, trials.on_shapes, rows, trials.has_count)
             )
             # A guess needs values. Beside the graph of a single sample, those of two would be the fit's peak.
-            if proof is None or (proof.gap and samples > 1):
+            if proof is None or (proof.gap and samples > 1 and trials.may_take_values):
                 proof = _tried(real, trials.on_rows, rows, trials.has_count)
         return self._known.setdefault(key, proof) if proof.is_lasting else proof
 
