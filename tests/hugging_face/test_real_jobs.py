@@ -13,7 +13,7 @@ from fastai.basics import Adam, Callback, ranger
 from fastai.callback.schedule import ParamScheduler, SchedLin
 from fastai.callback.training import GradientClip
 from keyword_models import WORDS, collate, llama, ours, reference, task, torch_loader
-from support import EXACT_FLOAT32, error, profiled_peak, said, weights
+from support import EXACT_FLOAT32, error, profiled_peak, weights
 from wording import warns
 
 from fastai_accum import ChunkOutputLayer, GrowNetwork, IdentityBlock, MicroBatch, hf_learner
@@ -118,16 +118,37 @@ def test_a_known_loss_is_not_traced_again():
     assert traced and not any(traced)
 
 
-def test_a_known_loss_that_gains_a_term_is_said():
-    def add_term(_, args, output):
-        output.loss = output.loss + ((learn.train_iter > 1 and learn.training and output.logits.square().mean()) or 0)
+def test_a_known_loss_that_gains_a_term_takes_the_general_route():
+    def fitted(cbs):
+        def add_term(_, args, output):
+            if learn.train_iter > 1:
+                output.loss = output.loss + output.logits.square().mean()
+
+        learn = ours(model, torch_loader(items), cbs)
+        learn.model.register_forward_hook(add_term)
+        learn.fit(1)
+        return learn
 
     model, items = task("causal", 32)
-    learn = ours(model, torch_loader(items), [MicroBatch(2)])
-    learn.model.register_forward_hook(add_term)
-    expected = ours(model, torch_loader(items))
-    expected.model.register_forward_hook(add_term)
-    _, messages = said(learn.fit, 1)
-    ours_learn, learn = learn, expected
-    expected.fit(1)
-    assert messages or error(ours_learn, expected, model) < EXACT_FLOAT32
+    assert error(fitted([MicroBatch(2)]), fitted([]), model) < EXACT_FLOAT32
+
+
+@pytest.mark.parametrize("whole_loss", ["auto", True])
+def test_dpo_against_the_model_without_its_adapter(whole_loss):
+    def fitted(cbs):
+        def scores(logits, ids):
+            return logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None]).sum((1, 2))
+
+        def loss(logits, ids):
+            with torch.no_grad(), learn.model.disable_adapter():
+                before = scores(learn.model(input_ids=ids).logits, ids)
+            chosen, rejected = (scores(logits, ids) - before).chunk(2)
+            return -F.logsigmoid(chosen - rejected).mean()
+
+        learn = ours(model, batches, cbs, loss_func=loss)
+        learn.fit(2)
+        return learn
+
+    model, batches = task("LoRA")[0], [{"input_ids": ids, "label_ids": ids} for ids in torch.randint(WORDS, (2, 8, 9))]
+    split = fitted([MicroBatch(3, whole_loss=whole_loss), ChunkOutputLayer()])
+    assert error(split, fitted([]), model) < EXACT_FLOAT32
