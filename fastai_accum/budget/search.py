@@ -186,9 +186,13 @@ class SizeSearch:
                 runs[size], kept[size] = sizing.measure(trial, size), sizing.kept
             return runs[size]
 
-        if is_training and sizing.runner.users_code and not sizing.runner.route.is_needed and batch.samples > 1:
+        route = sizing.runner.route
+        if is_unknown := is_training and sizing.runner.users_code and not route.is_needed and batch.samples > 1:
             run(2)  # a loss that compares samples shows that, before it is given a single one
         size = self._search(run, batch.samples) if is_training else self._search_validation(run, batch.samples)
+        if not size and is_unknown and self.shared.chooses_route and not sizing.runner.route.obstacle:
+            sizing.runner.router.need("the proof of the loss does not fit", in_validation_too=True)
+            raise Redo
         after = sizing.memory.between_batches(batch, kept[size])
         raise_peaks(self.peaks, {TRAINING if is_training else VALIDATION: max(runs[size or min(runs)]), **after})
         if is_training:

@@ -80,7 +80,9 @@ class Trimming(Grouping):
     def _trimmed(self, large: LargeBatch, size: int) -> list[Batch] | None:
         "Longest first, so that running out of memory comes early. None if nothing can be cut."
         whole, is_safe = large.whole, self.is_safe
-        if not whole.samples:
+        if large.split:
+            self.set_aside("its batches are cut by their documents or images")
+        if not whole.samples or large.split:
             return None
         large.sequences = sequences = Sequences(whole)
         sequences.cut_dims = self._cut_dims.setdefault(sequences.form, {})

@@ -161,3 +161,10 @@ def test_a_budget_and_the_check(name):
     learn.to_budget(int(0.8 * learn.to_budget("1GB").within_budget.plan.peak))
     assert_exact(learn, expected, model)
     assert learn.micro_batch.micro_size < 8 and learn.check_accumulation().exact
+
+
+def test_padding_is_not_cut_beside_uneven_images():
+    model, items = illustrated(llava)
+    learn, expected = pair(model, items, with_images, lambda: (8, [MicroBatch(3, pad_idx=0)]))
+    _, (message,) = said(assert_exact, learn, expected, model)
+    assert "images" in message
