@@ -2820,6 +2820,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination.Examinations.find': ( 'model/examination.html#examinations.find',
                                                                                                       'fastai_accum/model/examination.py'),
+                                                'fastai_accum.model.examination.Examinations.forget': ( 'model/examination.html#examinations.forget',
+                                                                                                        'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination.Examinations.starting_state': ( 'model/examination.html#examinations.starting_state',
                                                                                                                 'fastai_accum/model/examination.py'),
                                                 'fastai_accum.model.examination._can_rewind': ( 'model/examination.html#_can_rewind',

@@ -134,6 +134,7 @@ class _Searching(BudgetSizing):
                 is_for_loss = runner.users_code and runner.route.is_needed and not runner.findings.examination.obstacle
                 if is_for_loss and runner.learn.training and self._owner.shared.chooses_route:
                     self._owner.whole_loss = True  # and then it does not
+                    self._owner.shared.examinations.forget()  # but it does examine the model, which takes memory
                     raise
                 raise_peaks(self._owner.peaks, {TRAINING if self.runner.learn.training else VALIDATION: self.reached})
                 raise

@@ -208,6 +208,9 @@ class Examinations:
             self._moving = dict.fromkeys(found.moving, True) | self._moving | dict.fromkeys(found.varying, False)
         return found
 
+    def forget(self) -> None:
+        self._known.clear()
+
     @property
     def count(self) -> int:
         return len(self._known)

@@ -224,7 +224,7 @@ def test_to_budget_leaves_logits_that_are_read():
     model, ids = llama(vocab_size=8000), torch.randint(8000, (4, 64))
 
     def loss(logits, y):
-        return F.cross_entropy(logits.mT, y) + logits.softmax(-1).square().mean()
+        return F.cross_entropy(logits.mT, y) + logits.softmax(1).square().mean()
 
     learn = ours(model, [{"input_ids": ids, "labels": ids}], loss_func=loss).to_budget("40MB")
     learn.fit(1)
