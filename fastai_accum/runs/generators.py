@@ -11,6 +11,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 # %% ../../nbs/runs/01_generators.ipynb #e0a98944
 _LONGEST_LIST, _MOST_OBJECTS = 64, 20_000
-_ENDS = (type, types.ModuleType, Tensor, np.ndarray, str, bytes, int, float, type(None), random.SystemRandom)
+_ENDS = (type, types.ModuleType, Tensor, np.ndarray, str, bytes, int, float, type(None), random.SystemRandom, Thread)
 
 # %% ../../nbs/runs/01_generators.ipynb #0d82a2d3
 @cache
@@ -67,7 +68,7 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
     "Containers and keys."
     if isinstance(value, dict | list | tuple | L):
         if len(value) <= _LONGEST_LIST:
-            keys = value if isinstance(value, dict) else range(len(value))
+            keys = list(value) if isinstance(value, dict) else range(len(value))
             yield from ((value, key) for key in keys if isinstance(key, str | int))
         return
     own = getattr(value, "__dict__", {})
@@ -96,7 +97,9 @@ class Generators:
         pending = deque((name, roots, name) for name in roots)
         while pending and len(seen) < _MOST_OBJECTS:
             path, container, key = pending.popleft()
-            if isinstance(value := container[key], _ENDS) or id(value) in seen:
+            # A loader's own thread may have removed it since.
+            value = container.get(key) if isinstance(container, dict) else container[key]
+            if isinstance(value, _ENDS) or id(value) in seen:
                 continue
             seen[id(value)] = value
             if isinstance(value, _KINDS):

@@ -91,4 +91,4 @@ def test_the_budget_is_true(base):
     budget = int(0.9 * learn.to_budget("1GB").within_budget.plan.peak)
     plan = learn.to_budget(budget).within_budget.plan
     peak = sum(tensors.values()) + profiled_peak(lambda: learn.fit(1))
-    assert plan.size and peak <= budget and peak == pytest.approx(plan.peak, rel=0.1)
+    assert plan.code != "[]" and peak <= budget and peak == pytest.approx(plan.peak, rel=0.1)
