@@ -6,7 +6,6 @@
 __all__ = ['ADVICE', 'measuring_loading', 'BudgetSizing', 'FreeMemorySizing', 'sized_by']
 
 # %% ../../nbs/budget/00_sizing.ipynb #6c15a60a
-import gc
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -121,8 +120,6 @@ class BudgetSizing(AutoSizing):
         self.take_stock(batch)
         size = int(min(super().choose(batch, trial), self._allowed))
         if self._needs_trials:
-            if self._failures:
-                gc.collect()  # the graph of a window that was stopped may lie in a cycle
             found, self._needs_trials = self._search(trial, size), False
             self._allowed, size = found if found < size else self._allowed, found
         return size

@@ -25,6 +25,7 @@ from ..model.hooks import HeldHooks
 from ..model.outputs import CannotSplit
 from ..utils.attributes import swapped
 from ..utils.fastai_private import is_dry_run
+from ..utils.graphs import forget_failed_backward
 from ..utils.meter import OverBudget, is_out_of_memory
 from ..utils.replicas import Reason, Replicas, Setback
 from ..utils.torch_private import has_output_hook
@@ -203,6 +204,12 @@ class Attempts:
         return min((size for size, samples in choices if size < samples), default=max(choices)[0])
 
     def _try(self, attempt: Callable[[int], None], size: int, may_shrink: bool) -> Reason | None:
+        reason = self._reason_to_stop(attempt, size, may_shrink)
+        if reason is not None:
+            forget_failed_backward()
+        return reason
+
+    def _reason_to_stop(self, attempt: Callable[[int], None], size: int, may_shrink: bool) -> Reason | None:
         splitter = self.runner.splitter
         # A short last batch must not make callbacks' own calls be split finer.
         splitter.begin_attempt(size if size < self.whole.samples else max(size, splitter.state.size or 0))

@@ -103,10 +103,13 @@ class LargeBatch:
             batch.rows, batch.state = rows, self.hidden.of_rows(rows, batch.samples)
         return batches
 
-    def heaviest(self, first: Batch) -> Batch:
-        "For a trial, a micro-batch like the `first` with the most targets that count, since those may take memory."
+    def heaviest(self, batches: list[Batch]) -> Batch:
+        "For a trial, a micro-batch like the first with the most targets that count, since those may take memory."
+        if self.split:  # its pieces may differ in size
+            return max(batches, key=lambda each: each.nbytes)
+        first = batches[0]
         ids = [each for each, is_own in self.whole.own_tensors() if is_own and each.dtype == torch.int64]
-        labels = [each for each in ids if each.ndim > 1 and len(each) == self.whole.samples and not self.split]
+        labels = [each for each in ids if each.ndim > 1 and len(each) == self.whole.samples]
         if (
             not labels
             or not (ignored := total([(each == DEFAULT_IGNORE_INDEX).flatten(1).sum(1) for each in labels])).any()

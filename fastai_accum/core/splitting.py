@@ -246,7 +246,7 @@ class Splitting(Source):
                 runner.note(verdict=self._parts.verdict)
         else:
             # A trial is not cut, since later text may be longer.
-            return self._train_in_one_pass(large, [large.heaviest(batches[0])] if is_trial else batches, is_trial)
+            return self._train_in_one_pass(large, [large.heaviest(batches)] if is_trial else batches, is_trial)
         runner.show(pred=map_tensors(Tensor.detach, self.learn.pred))
         return 0
 
@@ -293,7 +293,7 @@ class Splitting(Source):
             with runner.splitter.running(0, scope=None):
                 self._target_weight = read_whole(runner, whole, None).target_weight
         elif batches and has_one_loss and not (runner.route.is_needed if is_trial else runner.route.is_general):
-            return self._validate_in_one_pass(large, [large.heaviest(batches[0])] if is_trial else batches, is_trial)
+            return self._validate_in_one_pass(large, [large.heaviest(batches)] if is_trial else batches, is_trial)
         elif batches and runner.route.obstacle:
             self._target_weight = read_whole(runner, whole, self._predict_plainly(large, batches)).target_weight
         else:
