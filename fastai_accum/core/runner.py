@@ -70,9 +70,7 @@ class Findings:
     expected: Expected = field(default_factory=Expected)
     kinds: frozenset[Kind] = frozenset()  # of the loss's terms
     loss_func: Any = None  # of the latest
-    known: tuple[Hashable, Kind] | None = (
-        None  # the set-up in which it was one of torch's losses and no more, and its kind
-    )
+    known: tuple[Hashable, Kind] | None = None  # the set-up in which it was a stock loss, and its kind
     last_loss: Any = None  # the calls and the constants of that
     verdict: str = ""  # on the latest, with its route and grounds
 

@@ -109,7 +109,7 @@ class Splitting(Source):
         return self._parts.attached()
 
     def _read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
-        is_open = self.given.split and self.options.modules is None and not self.given.blocks
+        is_open = self.options.modules is None and not self.given.blocks
         split = self._split = self.options.split or (self.given.split(xb) if self.given.split and is_open else None)
         if split is None:
             self._is_told = told is not None
