@@ -1,40 +1,66 @@
 """A U-Net at batch size 1
 
-fastai's `unet_learner` on the first two stages of `timm/resnet18.a1_in1k`, unfrozen. Each image is a 32×32 canvas with
-two Fashion-MNIST items of 20×20 at random places, and its mask gives each item's pixels its class. 90 updates of 16
-images, Adam, one cycle up to 0.003. The score is `DiceMulti` over the 11 classes on 500 canvases of test items, as mean
-± standard deviation of 3 seeds. GroupNorm takes the place of each BatchNorm, with its weight and bias; its update does
-not depend on the micro-batch.
+METHOD
 """
 
-from functools import partial
+import time
+from typing import Any
 
 import timm
 import torch
-from common import DEVICE, loader, over_seeds, table
-from fastai.vision.all import CrossEntropyLossFlat, DataLoaders, DiceMulti, GradientAccumulation, unet_learner
+from common import loader, quiet_learner
+from fastai.vision.all import Adam, CrossEntropyLossFlat, DiceMulti, GradientAccumulation
 from models import fashion_mnist
 from torch import Tensor, nn
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients
 
+BATCH, COLLAGES, EPOCHS, SEEDS = 8, 600, 10, 5
+# Top or dress, trousers, shoe and bag, by Fashion-MNIST's label. 0 is the background.
+GROUPS = torch.tensor([1, 2, 1, 1, 1, 3, 1, 3, 4, 3])
 WAYS = {
-    "real batch of 16": (16, lambda: []),
-    "GroupNorm": (16, lambda: []),
-    "sliding, batch size 1": (1, lambda: [AccumulateGradients(16), AccumulateBatchNorm()]),
-    "stock `GradientAccumulation`, batch size 1": (1, lambda: [GradientAccumulation(16)]),
+    "the real batch": (BATCH, lambda: []),
+    "stock `GradientAccumulation`": (1, lambda: [GradientAccumulation(BATCH)]),
+    "`AccumulateBatchNorm()`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm()]),
+    "`AccumulateBatchNorm(freeze=True)`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm(freeze=True)]),
+    "GroupNorm": (BATCH, lambda: []),
+    "`AccumulateBatchNorm(exact=True)`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm(exact=True)]),
 }
 
 
-def canvases(part: str, count: int) -> tuple[Tensor, Tensor]:
+def collages(part: str, count: int) -> tuple[Tensor, Tensor]:
     items, labels = fashion_mnist(part)
-    images, masks = items.min().repeat(count, 1, 32, 32), torch.zeros(count, 32, 32, dtype=torch.long)
+    images, masks = items.min().repeat(count, 1, 40, 40), torch.zeros(count, 40, 40, dtype=torch.long)
     for number, index in enumerate(torch.randperm(len(items))[: 2 * count]):
-        item = nn.functional.interpolate(items[index, None], 20, mode="area")[0, 0]
-        (top, left), is_item = torch.randint(13, (2,)), item > -0.6
-        images[number // 2, 0, top : top + 20, left : left + 20][is_item] = item[is_item]
-        masks[number // 2, top : top + 20, left : left + 20][is_item] = labels[index] + 1
-    return images.expand(-1, 3, -1, -1), masks
+        item = nn.functional.interpolate(items[index, None], 22, mode="area")[0, 0]
+        (top, left), is_item = torch.randint(19, (2,)), item > -0.6
+        images[number // 2, 0, top : top + 22, left : left + 22][is_item] = item[is_item]
+        masks[number // 2, top : top + 22, left : left + 22][is_item] = GROUPS[labels[index]]
+    return images, masks
+
+
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        resnet: Any = timm.create_model("resnet18.a1_in1k", pretrained=True, in_chans=1)
+        stem = nn.Sequential(resnet.conv1, resnet.bn1, resnet.act1)
+        self.down = nn.ModuleList([stem, nn.Sequential(resnet.maxpool, resnet.layer1[0]), resnet.layer2[0]])
+        self.up = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(inputs, outputs, side, padding="same", bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
+            )
+            for inputs, outputs, side in [(128 + 64, 32, 3), (32 + 64, 16, 1), (16 + 1, 16, 3)]
+        )
+        self.classes = nn.Conv2d(16, 5, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for stage in self.down:
+            skips.append(x)
+            x = stage(x)
+        for stage in self.up:
+            x = stage(torch.cat([nn.functional.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.classes(x)
 
 
 def use_groupnorm(model: nn.Module) -> None:
@@ -44,27 +70,18 @@ def use_groupnorm(model: nn.Module) -> None:
             norm.weight, norm.bias = layer.weight, layer.bias
 
 
-def train(way: str, seed: int) -> float:
+def train(way: str, seed: int, epochs: int = EPOCHS) -> tuple[float, float]:
+    "The score, and the processor's seconds."
+    torch.manual_seed(0)
+    valid, (size, callbacks) = loader(collages("t10k", 1000), 50), WAYS[way]
     torch.manual_seed(seed)
-    size, callbacks = WAYS[way]
-    dls = DataLoaders(loader(canvases("train", 90 * 16), size), loader(canvases("t10k", 500), 50), device=DEVICE)
-    learn = unet_learner(
-        dls,
-        lambda **_: timm.create_model("resnet18.a1_in1k", pretrained=True),
-        normalize=False,
-        n_out=11,
-        cut=6,
-        loss_func=CrossEntropyLossFlat(axis=1),
-        metrics=DiceMulti(),
-        cbs=callbacks(),
-    )
-    learn.unfreeze()
+    model = UNet()
     if way == "GroupNorm":
-        use_groupnorm(learn.model)
-    with learn.no_bar(), learn.no_logging():
-        learn.fit_one_cycle(1, 3e-3)
-    return 100 * float(learn.recorder.values[-1][-1])
-
-
-def run() -> list[str]:
-    return [table(["", "Dice, %"], ([way, over_seeds(partial(train, way))] for way in WAYS))]
+        use_groupnorm(model)
+    dl, loss = loader(collages("train", COLLAGES), size, shuffle=True), CrossEntropyLossFlat(axis=1)
+    learn = quiet_learner(model, dl, loss, callbacks(), opt_func=Adam, metrics=DiceMulti())
+    dl.rng.seed(seed)
+    start = time.process_time()
+    learn.fit_one_cycle(epochs, 1e-2)
+    seconds = time.process_time() - start
+    return 100 * float(learn.validate(dl=valid)[1]), seconds

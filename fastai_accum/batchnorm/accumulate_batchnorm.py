@@ -15,8 +15,9 @@ from weakref import WeakSet
 from fastai.callback.core import Callback
 from torch import nn
 
+from .exact import ExactBatchNorm, solving
 from .layers import has_trained_statistics, statistics_frozen
-from .passes import WindowBatchNorm, previewing
+from .passes import WindowBatchNorm
 from .settling import BatchNormOptions
 from ..core.callback import Setup, WindowCallback
 from ..core.loop import Loop
@@ -64,8 +65,8 @@ class AccumulateBatchNorm(WindowCallback):
         self.passes = [] if is_fit else self.passes
         options = BatchNormOptions(True, self._exact, self._tol, self._max_passes, self.passes)
         return Setup(
-            batchnorm=partial(WindowBatchNorm, options),
-            contexts=(previewing,) * self._exact + (self._freezing,) * self._freeze,
+            batchnorm=partial(ExactBatchNorm if self._exact else WindowBatchNorm, options),
+            contexts=(solving,) * self._exact + (self._freezing,) * self._freeze,
         )
 
     @contextmanager

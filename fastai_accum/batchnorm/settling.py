@@ -84,6 +84,10 @@ class Settling:
             self.kind = Pass.SWEEP
         return True
 
+    def expect(self, sites: list[Site]) -> None:
+        "Their numbers have been found in another way, and the next pass is to be compared with those."
+        self._last, self._change = {site: (pool(site.rows.values()), site.sums) for site in sites}, math.inf
+
     def _changes(self, sites: dict[Site, float]) -> tuple[list[float], float]:
         "Since the last pass: of each site's moments, and of all the backward sums as a share."
         last, self._last = self._last, {site: (pool(site.rows.values()), site.sums) for site in sites}

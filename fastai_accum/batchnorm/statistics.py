@@ -102,8 +102,13 @@ class Site:
         # Two made-up values of variance 1, so that a first micro-batch of one value is not divided by zero.
         return Moments(row.mean, torch.ones_like(row.variance), 2.0 if row.size < 8 else 0.0)
 
-    def backward(self, index: int, sums: Tensor, size: float, loss_scale: Tensor | float) -> tuple[Tensor, float]:
+    def backward(
+        self, index: int | None, sums: Tensor, size: float, loss_scale: Tensor | float
+    ) -> tuple[Tensor, float]:
         "Sums of dy·x̂ and dy that stand for the window's, and over how many values, given micro-batch `index`'s."
+        if index is None:
+            assert self.held is not None
+            return sums * 0 if self.sums is None else self.sums, self.held.size
         old = self.sum_rows.get(index) if self._is_table else None
         if self.keeps_rows:
             self.sum_rows[index] = sums

@@ -109,8 +109,6 @@ class Listener:
     # The gradients; what those that went backward have since been multiplied by; and the loss scale still in them.
     gradient_is_complete: Callable[[list[Tensor], float, Count], None] = noop
     after_window: Callable[[], None] = noop
-    # A pass is to be repeated. Told how to get a micro-batch and the whole window, and the bytes of its inputs.
-    before_replay: Callable[[Callable[[], Batch], Callable[[], Batch], int], None] = noop
     before_resharding: Callable[[], None] = noop  # the gathered weights are about to be freed
     model_changed: Callable[[], None] = noop
     make_room: Callable[[Batch], bool] = lambda batch: False  # one of its samples does not fit; True if it may now

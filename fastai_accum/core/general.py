@@ -15,7 +15,7 @@ from fastai.callback.core import CancelBatchException
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..batch.rows import Batch, take_samples
+from ..batch.rows import Batch
 from .processes import Processes
 from .proving import complete_reading, declared, prove
 from .runner import Reading, Runner
@@ -154,14 +154,13 @@ class General(Window):
         estimates = is_split and any(runner.replicas.exchange(batchnorm.samples_for_first_estimate))
         if not (estimates or (is_split and batchnorm.needs_replay)):
             return self._forward(batch)
-        start, rows = runner.snapshot(), list(range(min(batch.samples, runner.splitter.state.size or 1)))
+        start = runner.snapshot()
         batchnorm.go_forward_only(until_settled=True)
         output, passes = self._forward(batch), batchnorm.estimating_passes()
         while next(passes, False) is None if estimates else self._wants_another_forward():
             del output
             start.restore()
             batchnorm.begin_replay()
-            self.before_replay(partial(take_samples, batch, rows), lambda: batch, batch.nbytes)
             output = self._forward(batch)
         return output
 

@@ -15,7 +15,7 @@ from fastcore.basics import noop
 from torch import Tensor
 
 from ..batch.axes import first_unaligned
-from ..batch.rows import Batch, join_batches
+from ..batch.rows import Batch
 from .events import Handler
 from .processes import Processes
 from .proving import finish_like
@@ -339,8 +339,6 @@ class OnePass(Window):
         end, shown = runner.snapshot(), {name: vars(runner.learn)[name] for name in OF_THE_BATCH}
         self._start.restore()
         try:
-            batches = [each.batch for each in kept]
-            self.before_replay(lambda: batches[0], lambda: join_batches(batches), sum(each.nbytes for each in batches))
             self.begin_pass()
             for index, each in enumerate(kept):
                 self._moving.restore()

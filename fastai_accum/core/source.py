@@ -116,6 +116,10 @@ class Source:
         "The bytes that may be held for a whole batch."
         return free_memory(self.runner.device) / 2
 
+    def budgeted_room(self) -> float | None:
+        "The bytes that a budget leaves for a batch's work."
+        return None
+
     def open(self) -> None:
         "A window begins."
         options = WindowOptions(

@@ -118,7 +118,10 @@ class Splitting(Source):
         return Batch(xb, yb, singles, style=max(each.style for each in readings(xb, yb, singles)))
 
     def room(self) -> float:
-        return super().room() if (room := self._sizing().room()) is None else room
+        return super().room() if (room := self.budgeted_room()) is None else room
+
+    def budgeted_room(self) -> float | None:
+        return self._sizing().room()
 
     def begin_batch(self) -> None:
         super().begin_batch()

@@ -7,7 +7,6 @@ __all__ = ['Shown', 'Window']
 
 # %% ../../nbs/core/08_window.ipynb #ded90784
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -90,10 +89,6 @@ class Window(ABC):
             runner.batchnorm.begin_pass(runner.loss_scale)
         for listener in runner.listeners:
             listener.begin_pass()
-
-    def before_replay(self, micro_batch: Callable[[], Batch], whole: Callable[[], Batch], size: int) -> None:
-        for listener in self.runner.listeners:
-            listener.before_replay(micro_batch, whole, size)
 
     def went_backward(self, samples: int) -> None:
         for listener in self.runner.listeners:
