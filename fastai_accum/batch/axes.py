@@ -192,8 +192,8 @@ def _by_rows(xb: Sequence[Any], yb: Sequence[Any], told: int | None) -> Counted:
     ]
     if not sizes:
         raise ValueError(
-            "The batch holds no tensor with a first dimension, so its samples cannot be counted. "
-            "Have the loader stack them along the first dimension."
+            "The batch has no tensor with a batch dimension, so its samples cannot be counted. Have the loader stack "
+            "the samples along dimension 0, as torch.stack(samples) does."
         )
     is_single = told == 1 and any(has_rows(leaf) and len(leaf) == 1 for leaf in leaves_in((tensors_in(xb)[:1], yb)))
     for size in [1] if is_single else dict.fromkeys(sizes):

@@ -31,7 +31,7 @@ from ..utils.replicas import Reason, Replicas, Setback
 from ..utils.torch_private import has_output_hook
 
 # %% ../../nbs/core/13_attempts.ipynb #f3065802
-WHAT_TO_TRY = "Try CheckpointActivations, mixed precision, smaller inputs, or freezing layers."
+WHAT_TO_TRY = "Try CheckpointActivations(), learn.to_fp16(), smaller inputs, or learn.freeze()."
 
 # %% ../../nbs/core/13_attempts.ipynb #45b94ff0
 class NoRoom(ValueError):
@@ -68,7 +68,7 @@ class Sizing:
 
     def went_over(self, size: int) -> None:
         "`size` was stopped at a budget."
-        raise OverBudget("Out of memory: the budget of an outer measurement is used up.")
+        raise OverBudget("Out of memory: the batch went over the memory budget.")
 
     def worked(self, size: int) -> None:
         "A window of `size` went through."
@@ -172,18 +172,16 @@ class Attempts:
     def _warn_of_repeat(self, ran_out: bool) -> None:
         runner, route = self.runner, self.runner.route
         if runner.has_touched:
-            why = (
-                "it ran out of memory" if ran_out else route.obstacle or route.general or "it had to be split otherwise"
-            )
+            why = "it ran out of memory" if ran_out else route.obstacle or route.general or "it needed another split"
             fix = (
-                "Give MicroBatch a size that fits"
+                "To avoid this, give MicroBatch a fixed size that fits, such as MicroBatch(4)"
                 if ran_out
-                else "To avoid that, give MicroBatch whole_loss=" + str(route.is_general)
+                else "To avoid this, give MicroBatch whole_loss=" + str(route.is_general)
             )
             runner.warnings.once(
                 "repeat of a batch",
-                f"A batch was started again, because {why}. Your loss or a callback has seen some of its samples "
-                f"twice, which may show, since {runner.has_touched}. {fix}.",
+                f"A batch was restarted, because {why}. Your loss or a callback saw some samples twice, so any side "
+                f"effects were repeated ({runner.has_touched}). {fix}.",
             )
         runner.has_touched = None
 
@@ -258,7 +256,7 @@ class Attempts:
         hooked = filter(has_output_hook, splitter.state.were_split - {self.runner.learn.model, *splitter.state.whole})
         found = list(hooked) if splitter.may_find_parts else []
         for module in found:
-            splitter.keep_whole(module, "a hook may hand on one of its values")
+            splitter.keep_whole(module, "a forward hook may pass its activations to another layer")
         return bool(found)
 
     def _leave_general(self, obstacle: str, error: Exception) -> Reason:
@@ -269,8 +267,9 @@ class Attempts:
         if isinstance(error, CannotSplit):
             raise error
         raise torch.OutOfMemoryError(
-            f"The general route is closed, since {obstacle}. Leave out whole_loss=True and modules=, and give the "
-            "loss's denominator with rescale=f, or load smaller batches."
+            f"The loss cannot be computed on the whole batch: {obstacle}. Lower the loader's bs. Or, if the loss is a "
+            "mean, leave out whole_loss=True and modules=, and pass rescale=f, where f(pred, *yb) returns what it "
+            "divides by."
         ) from error
 
     def _undone(self, trial: Trial, size: int) -> float:

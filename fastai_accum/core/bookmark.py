@@ -36,7 +36,7 @@ class Bookmark:
         if self.start_epoch % 1:
             raise ValueError(
                 f"start_epoch must be a whole number, not {self.start_epoch}: fastai would skip the whole of that "
-                "epoch. To resume in the middle of one, use Resumable."
+                "epoch. To resume in the middle of one, use Resumable(name)."
             )
         self._describers: dict[str, Callable[[], Any]] = {}
         self._found: dict[str, Any] = {}
@@ -44,7 +44,7 @@ class Bookmark:
     def read(self) -> None:
         stored = next((place[_KEY] for place in _places(self.learn.opt) if _KEY in place), None)
         if stored is not None and self.start_epoch and stored["format"] > _FORMAT:
-            raise ValueError("The optimizer's state was saved by a later fastai_accum. Upgrade to resume from it.")
+            raise ValueError("The optimizer's state is from a newer version of fastai_accum. Upgrade to resume.")
         if stored is not None and stored["epochs"] == self.start_epoch:
             self._found = stored["parts"]
 

@@ -52,8 +52,8 @@ class Epochs:
     def refuse_uneven_loaders(self) -> None:
         if len(set(lengths := self.source.replicas.exchange(len(self.learn.dl)))) > 1:
             raise ValueError(
-                f"The processes' training loaders have different lengths, {lengths}, so one would wait for ever. "
-                "Give each as many batches; their sizes may differ."
+                f"The processes' training loaders have different lengths, {lengths}, so training would hang. Give "
+                "every process the same number of batches; their sizes may differ."
             )
 
     def train(self, all_batches: Callable[[], None]) -> None:

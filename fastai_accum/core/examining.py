@@ -59,27 +59,27 @@ def warn_if_not_repeatable(runner: Runner, found: Examination) -> None:
     if not found.is_repeatable:
         runner.warnings.once(
             "repeat",
-            "The model gives another result each time that it is run on the same samples. It draws from a generator of "
-            "its own, or keeps state outside its modules. That has now moved further than under the large batch, and "
-            "it cannot be told whether samples meet. Draw from torch's global generator, and keep state in buffers.",
+            "The model gives a different result each time on the same samples, so it cannot be checked for layers "
+            "that mix samples. It has its own random generator, or state outside its modules, which the check has "
+            "now advanced. Use torch's global generator (no generator=), and keep state with register_buffer.",
         )
 
 # %% ../../nbs/core/04_examining.ipynb #6a619829
 def warn_of(runner: Runner, found: Examination) -> None:
     "The model will see micro-batches, whatever was `found`."
     if found.meeting:
-        in_loss = ", or have them meet in the loss function" * (runner.replicas.count > 1)
+        in_loss = ", or mix the samples in the loss function" * (runner.replicas.count > 1)
         runner.warnings.once(
             "meeting",
-            f"Samples meet inside {found.meeting}, which sees only a part of the window at a time, so the updates "
-            f"differ from the large batch's. To mend that, {runner.remedy}{in_loss}.",
+            f"Samples affect each other inside {found.meeting}, which sees one micro-batch at a time, so the updates "
+            f"differ from the large batch's. To fix this, {runner.remedy}{in_loss}.",
         )
     warn_if_not_repeatable(runner, found)
     if found.state:
         runner.warnings.once(
             "state",
-            f"{found.state} moves with the data, once for each micro-batch where the large batch would move it once. "
-            f"To mend that, {runner.remedy}.",
+            f"{found.state} is updated from the data on every micro-batch, but the large batch would update it only "
+            f"once, so training differs. To fix this, {runner.remedy}.",
         )
 
 # %% ../../nbs/core/04_examining.ipynb #8e092aaa

@@ -62,14 +62,15 @@ class Gathering(Source):
             # A dataset whose items are whole batches is often loaded one at a time. Two rows may be a pair.
             if (not counted.is_regular and told is None) or (told and counted.samples > 2):
                 doubt = (
-                    f"loads one item at a time, of {counted.samples} rows"
+                    f"loads one item at a time, but this item has {counted.samples} rows"
                     if told
-                    else "does not tell its batches' sizes, and their parts differ in length"
+                    else "has no batch size, and the tensors in its batches differ in length"
                 )
                 self.runner.warnings.once(
                     "count of samples",
-                    f"The loader {doubt}, so the count of samples is in doubt: this batch is taken for "
-                    f"{told or counted.samples}. Give the window as n_batches.",
+                    f"The loader {doubt}. This batch is counted as {plural(told or counted.samples, 'sample')}, which "
+                    "may be wrong and would change the size of each update. Count batches instead, with "
+                    "AccumulateGradients(n_batches=...).",
                 )
         return super().count(told)
 
@@ -154,28 +155,28 @@ class Gathering(Source):
         if is_a(dl, "LMDataLoader"):
             warnings.once(
                 "streams",
-                "LMDataLoader lays out its text by batch size, so a window holds consecutive pieces of a few streams, "
-                "not the rows of a larger batch. To train on exactly those, load the large batch and use MicroBatch().",
+                "LMDataLoader cuts the text into bs streams, so several small batches do not hold the same text as "
+                "one large batch, and the updates differ. To get the same ones, load the large batch and use "
+                "MicroBatch().",
             )
         size = batch_size(dl)
         if size and size < _FEWEST_TO_MIX and any(isinstance(callback, MixHandler) for callback in self.learn.cbs):
             warnings.once(
                 "mixing",
                 f"MixUp and CutMix mix within a batch of only {plural(size, 'sample')}, so many are mixed with "
-                "themselves. To mix across the window, load the large batch and use MicroBatch().",
+                "themselves. To mix among all of an update's samples, load the large batch and use MicroBatch().",
             )
 
     def _check_size(self, step: int) -> None:
         count, given = self.replicas.count, f"{self.unit}={self.size}"
         name = "the batch size" if count == 1 else f"one batch from each of the {count} processes"
         if self.size < step:
-            fix = (
-                f"To split each batch instead, use MicroBatch({self.size})." if count == 1 else "Sizes count them all."
-            )
+            split = f"To split each batch instead, use MicroBatch({self.size})."
+            fix = split if count == 1 else f"It is the total over all processes, so give at least {step}."
             raise ValueError(f"{given} is smaller than {name} ({step}), so nothing would accumulate. {fix}")
         if self.size % step:
             self.runner.warnings.once(
                 "rounding",
-                f"{given} is no multiple of {name} ({step}), so each window is rounded up to "
+                f"{given} is not a multiple of {name} ({step}), so each update is rounded up to "
                 f"{step * math.ceil(self.size / step)} {self.unit.removeprefix('n_')}. Give a multiple of {step}.",
             )

@@ -31,8 +31,8 @@ from ..utils.sizes import bytes_in
 # %% ../../nbs/core/12_large_batch.ipynb #9b1bdb39
 Split: TypeAlias = Callable[[tuple[Any, ...], int], Iterable[Any]]
 _WAYS_TO_SPLIT = (
-    "Say how it is cut with MicroBatch(split=f), or name the parts of the model that take a row for each sample "
-    "with modules=."
+    "Pass MicroBatch(split=f), where f(batch, size) returns the micro-batches, or MicroBatch(modules=[...]) with the "
+    "layers whose inputs have one row per sample."
 )
 
 # %% ../../nbs/core/12_large_batch.ipynb #dc417a96
@@ -57,18 +57,20 @@ class LargeBatch:
         if self.split or whole.is_plain or not whole.samples:
             return None
         if whole.is_time_first:
-            raise ValueError(f"The batch's {whole.samples} samples lie along its second dimension. {_WAYS_TO_SPLIT}")
+            raise ValueError(
+                f"The batch cannot be split: its {whole.samples} samples are in dimension 1, not 0. {_WAYS_TO_SPLIT}"
+            )
         inputs, unaligned = whole.inputs(), first_unaligned(whole.axes)
         if unaligned is None and whole.has_regular_inputs:
             return None
         counts = {len(tensor) for tensor in tensors_in(whole.yb) if tensor.ndim}
         is_sure = is_told or any(rows and inputs.samples % rows == 0 for rows in (whole.samples, *counts))
         if _is_one_row(inputs) or (may_cut_inputs_alone and inputs.has_regular_inputs and is_sure):
-            return "the inputs and the targets do not have a row for each sample alike"
+            return "the inputs and the targets do not both have one row per sample"
         if unaligned is None:
-            raise ValueError(f"The batch's inputs hold no tensor with a row for each sample. {_WAYS_TO_SPLIT}")
+            raise ValueError(f"The batch cannot be split: no input tensor has one row per sample. {_WAYS_TO_SPLIT}")
         raise ValueError(
-            f"The batch's parts disagree in length: it holds {plural(whole.samples, 'sample')}, but also {unaligned}. "
+            f"The batch cannot be split: it has {plural(whole.samples, 'sample')}, but holds {unaligned}. "
             + _WAYS_TO_SPLIT
         )
 
@@ -139,8 +141,8 @@ def split_by(split: Split, whole: Batch, size: int) -> list[Batch]:
         raise ValueError(f"split(batch, size) must return micro-batches, each a tuple of {plural(len(given), 'part')}.")
     if len(pieces) != len(sizes := micro_batch_sizes(whole.samples, size)):
         raise ValueError(
-            f"split made {plural(len(pieces), 'piece')} of {whole.samples} samples at a size of {size}. "
-            "Have it put `size` samples into each but the last."
+            f"split(batch, {size}) made {plural(len(pieces), 'piece')} of {whole.samples} samples, but should make "
+            f"{len(sizes)}. Put {plural(size, 'sample')} into each piece but the last."
         )
     return [
         Batch(tuple(piece[:inputs]), tuple(piece[inputs:]), samples, style=whole.style)

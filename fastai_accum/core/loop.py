@@ -50,7 +50,8 @@ def refuse_own_loop(learn: Learner, *methods: str) -> None:
     for name in methods:
         if getattr(getattr(learn, name), "__globals__", None) is not vars(fastai.learner):
             raise ValueError(
-                f"This learner replaces Learner.{name}, which would be skipped. Move that code into a Callback."
+                f"This learner overrides Learner.{name}, but fastai_accum runs its own batch loop and would skip your "
+                "version. Move that code into a Callback."
             )
 
 # %% ../../nbs/core/22_loop.ipynb #12a9b0b9
@@ -180,8 +181,9 @@ class Loop:
             return 0
         if (planned := self.epochs.updates(self.learn.dls.train)) is None:
             raise ValueError(
-                "start_epoch cannot tell how many updates came before. Load the optimizer's state from the end of the "
-                "epoch before, or give the window as n_batches."
+                "The number of updates before start_epoch is unknown, so the schedule cannot resume. Load the "
+                "optimizer's state from the end of the previous epoch with learn.load(name, with_opt=True), or use "
+                "AccumulateGradients(n_batches=...) with a fixed number."
             )
         return int(epochs * planned)
 
@@ -396,6 +398,7 @@ class Loop:
         if scheduled and self._epoch.planned is None and not self.source.has_no_fixed_size:
             self.warnings.once(
                 "schedule",
-                "The loader does not tell its batch sizes ahead, so the schedule follows the batches seen and may "
-                "differ slightly from the large batch's. A window given as n_batches has an exact schedule.",
+                "The loader's batch sizes are not known in advance, so the learning rate schedule follows the count "
+                "of batches and may differ slightly from the large batch's. For an exact schedule, use "
+                "AccumulateGradients(n_batches=...).",
             )

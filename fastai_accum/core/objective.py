@@ -44,7 +44,7 @@ def _denominator(given: Any, loss: Tensor) -> float:
     if not is_number or not 0 <= (count := float(given.detach() if isinstance(given, Tensor) else given)) < math.inf:
         raise ValueError(f"rescale must return the loss's denominator, one number that is 0 or more, not {given}.")
     if count == 0 and loss.isfinite() and loss != 0:
-        raise ValueError("rescale returned 0, which stands for a batch without targets, but this batch has a loss.")
+        raise ValueError("rescale returned 0, but this batch has a loss. Return 0 only for a batch without targets.")
     return count
 
 # %% ../../nbs/core/01_objective.ipynb #5211bff2
@@ -68,7 +68,7 @@ class Objective:
         reduction = loss_setting(self.learn.loss_func, "reduction")
         if reduction == "none":
             raise ValueError(
-                'The loss has reduction="none", so there is no single loss to train on. Use "mean" or "sum".'
+                'The loss has reduction="none", so there is no single loss to train on. Use reduction="mean" or "sum".'
             )
         if self.rescale == "samples" and reduction in ("mean", "batchmean"):
             raise ValueError(_ALREADY_A_MEAN)

@@ -69,23 +69,24 @@ class Parts:
             found = Examination(is_uneven=True)
         if found.carried:
             raise ValueError(
-                f"The model carries {found.carried} from one batch to the next, so a micro-batch would start from "
-                "another's rows. Reset that state in forward, or name the parts that do not hold it with modules=."
+                f"The model carries {found.carried} from one batch to the next, so each micro-batch would start from "
+                "the state of other samples. Reset that state in forward, or split only the layers without it: "
+                "MicroBatch(modules=[...])."
             )
         if not (self._may_go_general and splitter.may_find_parts) or route.obstacle:
             warn_of(runner, found)
             return
         if found.returns_leaf:
             runner.router.choose(None)
-            runner.router.close("the model returns a tensor to differentiate by, which only one pass can serve")
+            runner.router.close("the model returns a leaf tensor that requires grad, so it cannot be run twice")
             raise Redo
         warn_if_not_repeatable(runner, found)
         self._weigh_choice(found, large.whole.samples, size)
         if runner.learn.training:
             splitter.keep_batchnorm_whole(found.has_batchnorm_head)
-        reason = found.obstacle or ("its head has stock BatchNorm" if found.has_batchnorm_head else None)
+        reason = found.obstacle or ("its head has a BatchNorm layer" if found.has_batchnorm_head else None)
         if route.is_general and found.note:  # only the last micro-batch's would be left
-            reason = reason or f"the model leaves a value of the batch in {found.note}"
+            reason = reason or f"the model stores a value from the batch in {found.note}"
         if route.is_general and found.defers and not large.split:  # joined, they would be computed
             reason = reason or _DEFERRED
         if reason and self.model not in splitter.state.whole:
@@ -121,8 +122,9 @@ class Parts:
         if large.whole.samples * large.whole.items_per_row > size and self.runner.learn.training and large.is_one_row:
             self.runner.warnings.once(
                 "one row",
-                "The batch's samples are packed into one row, so there is nothing to split. Say how it is cut with "
-                "split=, or load small batches and use AccumulateGradients.",
+                "The batch's samples are packed into one row, so there is nothing to split and no memory is saved. "
+                "Pass MicroBatch(split=f), where f(batch, size) returns the micro-batches, or load small batches and "
+                "use AccumulateGradients.",
             )
 
     @property
@@ -155,16 +157,17 @@ class Parts:
         paths = [path for path, part in unwrapped(self.model).named_modules() if part in were_split]
         listed = ", ".join(paths[:6]) + (f" and {len(paths) - 6} more" if paths[6:] else "")
         reason = self.splitter.state.whole.get(self.model, runner.route.general)
-        self.verdict = f"The general route, since {reason}. Split: {listed or 'nothing'}."
+        self.verdict = f"The model is split by parts, which run twice, since {reason}. Split: {listed or 'nothing'}."
         if is_large and not paths and self.named:
             runner.warnings.once(
                 "unsplit",
-                "The model calls none of modules= on the batch, so nothing is split. Name those that it calls.",
+                "The model never calls the layers in modules= on the batch, so nothing is split and no memory is "
+                "saved. Name those that its forward calls; see learn.model.named_modules().",
             )
         elif is_large and not paths and not runner.route.is_choice:
             runner.warnings.once(
                 "unsplit",
-                f"The updates are exact, but nothing is split: {reason}, and it calls no "
-                "module that keeps them apart. Put the work on single samples into modules of its own, outside "
-                "torch.compile.",
+                f"The updates are exact, but nothing is split, so no memory is saved: {reason}, and none of the "
+                "model's submodules can be split instead. Move the model's per-sample work into modules of its own "
+                "(nn.Module), and call them outside torch.compile.",
             )

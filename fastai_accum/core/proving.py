@@ -124,10 +124,10 @@ def _gap_in_code(reading: Reading, traced: Traced) -> str | None:
         None if batch.is_plain else batch.axes if reading.traces_model or traced.flags & BY_CALLBACK else batch.axes[1]
     )
     if unaligned := axes and first_unaligned(axes):
-        return f"the batch holds {unaligned}, which has no row for each sample"
+        return f"the batch holds {unaligned}, which does not have one row per sample"
     # Even after its last call, the number may have chosen what it returns. A callback's is more likely for a log.
     if (trace.escapes & BY_USER or traced.flags & ESCAPED) and not traced.flags & RESCALED:
-        return "it turns values of the batch into Python's numbers"
+        return "it turns tensors into Python numbers, as .item() does"
     return None
 
 # %% ../../nbs/core/06_proving.ipynb #2f0b667e
@@ -138,15 +138,15 @@ def why_calls_may_differ(reading: Reading, traced: Traced) -> str | None:
     if tape.obstacle or reading.trace.has_hook:
         return "it puts a hook on a gradient" if reading.trace.has_hook else tape.obstacle
     if traced.flags & UNSEEN:
-        return "it runs code that cannot be traced, such as a custom Function"
+        return "it runs code that cannot be traced, such as a custom autograd Function"
     if reading.trace.is_compiled and not reading.traces_model:
         return "it is compiled"
     instructions = [each for effects in reading.effects for each in effects.instructions]
     asks_size = tape.may_count_otherwise or any(read.may_be_count for read in tape.reads)
     if asks_size and any(each.size_limit >= reading.batch.samples for each in instructions):
-        return "it may compare the batch's size with a limit"
+        return "it may branch on the batch size"
     if reading.trace.escapes and any(each.value_limit for each in instructions) and not traced.flags & RESCALED:
-        return "it may compare a value of the batch with a limit"
+        return "it may branch on a value in the batch"
     return None
 
 # %% ../../nbs/core/06_proving.ipynb #3cb4f6f1

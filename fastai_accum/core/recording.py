@@ -142,7 +142,7 @@ class _Watch(FunctionMode):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _note(self, name: str, arguments: Any, result: Any) -> None:
         if name in ("backward", "grad"):
-            self.action = "takes a backward pass of its own"
+            self.action = "runs a backward pass of its own"
         if not self._weights:
             return
         tensors, results = (
@@ -170,18 +170,18 @@ def _watched(runner: Runner, callback: Callback, in_mid_window: bool) -> Iterato
     hypers = repr(learn.opt.hypers) if in_mid_window else None
     with _Watch(learn.model.parameters() if in_mid_window else ()) as watch:
         yield
-    action = watch.action or ("moves the optimizer's settings" if hypers and hypers != repr(learn.opt.hypers) else None)
+    action = watch.action or ("edits the optimizer's settings" if hypers and hypers != repr(learn.opt.hypers) else None)
     if action and in_mid_window:
         runner.warnings.once(
             "action",
-            f"{type(callback).__name__} {action} for every batch, where the large batch would do so once per update. "
-            "Do that in after_step, or load the large batch and use MicroBatch().",
+            f"{type(callback).__name__} {action} for every batch, but with the large batch it would do so once per "
+            "update, so training differs. Move that code to after_step, or load the large batch and use MicroBatch().",
         )
     elif action:
         runner.warnings.once(
             "second pass",
-            f"{type(callback).__name__} {action} at the update, where it has only a part of the large batch. "
-            f"To mend that, {runner.remedy}.",
+            f"{type(callback).__name__} {action} at the optimizer step, where it sees only part of the large batch, "
+            f"so the updates differ. To fix this, {runner.remedy}.",
         )
 
 # %% ../../nbs/core/20_recording.ipynb #9331d309

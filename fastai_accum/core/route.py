@@ -39,7 +39,7 @@ class Route:
     @property
     def remedy(self) -> str:
         "What the user can do to get the general route."
-        return "load smaller batches, or free some memory" if self.obstacle else self.way_in
+        return "lower the loader's bs, or free some memory" if self.obstacle else self.way_in
 
 # %% ../../nbs/core/02_route.ipynb #047c374d
 _AS_BEFORE = "that of a saved run"
@@ -84,7 +84,7 @@ class Router:
         if code is not None and (code != (route := self.current).code or route.is_costly):
             is_new = bool(code) and not route.is_costly
             self._set(code=code)
-            self.choose("your loss and callbacks have not been watched yet" if is_new else None, is_new)
+            self.choose("your loss and callbacks are first checked on a whole batch" if is_new else None, is_new)
 
     def find_costly(self) -> None:
         self.choose(None)

@@ -86,8 +86,8 @@ class Splitting(Source):
         if self._named_modules() and self.replicas.count > 1:
             self.runner.warnings.once(
                 "modules",
-                "What lies outside modules= sees this process's batch only. If samples meet there, those of other "
-                "processes are missing: have them meet in the loss function, which sees them all.",
+                "Layers outside modules= see this process's batch only. If they mix samples, the updates differ from "
+                "the large batch's. Move that code into the loss function, which sees the samples of all processes.",
             )
 
     def describe_options(self) -> str:

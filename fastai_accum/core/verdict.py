@@ -55,7 +55,7 @@ _MOST_CHECKED_BYTES = 2**28
 # %% ../../nbs/core/07_verdict.ipynb #23208b80
 def unseen_state(runner: Runner) -> str | None:
     found = next(filter(keeps_state_unseen, Mentioned(*runner.users_code).values.values()), None)
-    return None if found is None else f"it may use up a {type(found).__name__}"
+    return None if found is None else f"it may advance a {type(found).__name__}"
 
 # %% ../../nbs/core/07_verdict.ipynb #bd282a2f
 class Evidence:
@@ -110,7 +110,7 @@ class Evidence:
             terms = reading.traced.terms
             if self._known and terms and [term.kind for term in terms[0]] != [self._known]:
                 runner.note(known=None)
-                self.give_up("the model's own loss has taken another form in the middle of the fit")
+                self.give_up("the model changed how it reduces its loss in the middle of the fit")
             return reading, Proof(), terms
         pred = self._copy_of_prediction(reading, is_first)
         self._bytes = self._bytes or bytes_per_sample(reading) * window
@@ -198,8 +198,8 @@ class Evidence:
         self.first = first = self.first or outline
         rules, was_in_doubt = counts.rules(first), counts.is_in_doubt(first)
         if outline.form == first.form and not counts.compare(outline, first):
-            self.agreement.gap = self.agreement.gap or Unproved("one of its numbers is neither a constant nor a count")
-            self._unchecked = self._unchecked or "that number is not known for the whole batch"
+            self.agreement.gap = self.agreement.gap or Unproved("it uses a number that is not a constant or a count")
+            self._unchecked = self._unchecked or "that number is unknown for the whole batch"
         changed = [pair for pair in zip(rules, counts.rules(first), strict=True) if pair[0] != pair[1]]
         self.is_revised |= any(
             was_in_doubt or old.is_count or new.is_count or old.kind != "size" for old, new in changed
@@ -233,7 +233,7 @@ class Evidence:
         if "loss" not in self.runner.warnings.given:
             self._warn(
                 "replay",
-                f"The updates differ from the large batch's: {reason}. To mend that, {self.runner.route.remedy}.",
+                f"The updates differ from the large batch's: {reason}. To fix this, {self.runner.route.remedy}.",
             )
 
     def _judges_a_part(self) -> None:
@@ -242,9 +242,8 @@ class Evidence:
         if self.runner.route.way_in != Route.way_in:
             self._warn(
                 "skip",
-                "A callback skips batches by their values, and sees one micro-batch at a time. It might have judged "
-                "the whole batch otherwise. "
-                f"To mend that, {self.runner.route.remedy}.",
+                "A callback skips batches depending on their values, but it sees one micro-batch at a time, so it "
+                f"may skip other batches than it would without splitting. To fix this, {self.runner.route.remedy}.",
             )
 
     def _look_at_counters(self) -> None:
@@ -257,8 +256,9 @@ class Evidence:
             if has_changed and any(each.may_count_calls for each in self._effects):
                 self._warn(
                     "count",
-                    "The loss may depend on a number that moves with every batch, where the large batch would move it "
-                    f"once per update. Use learn.train_iter, or {self.runner.route.remedy}.",
+                    "The loss seems to depend on a counter that goes up with every micro-batch, so it would run "
+                    "ahead of the large batch's. Use learn.train_iter, which counts updates, or "
+                    f"{self.runner.route.remedy}.",
                 )
 
     def _redo_if_possible(self, reason: str) -> None:
@@ -268,7 +268,7 @@ class Evidence:
         if self._bytes <= (room := self._room()):
             self.runner.router.need(reason, in_validation_too=True)
             raise Redo
-        self.runner.router.close(f"{self._size}, with room for {show_bytes(room)}")
+        self.runner.router.close(f"{self._size}, and only {show_bytes(room)} is available")
 
     @property
     def _size(self) -> str:
@@ -282,21 +282,21 @@ class Evidence:
         runner, first = self.runner, cast(Outline, self.first)
         why = why_calls_may_differ(reading, traced) or outline.tape.obstacle_to_backward
         obstacles = [
-            ("loss" in runner.warnings.given and not self.may_redo, "it has been warned of"),
+            ("loss" in runner.warnings.given and not self.may_redo, "an earlier warning has covered it"),
             (not runner.learn.training, "validation keeps no predictions"),
-            (reading.is_cancelled or reading.trace.went_backward, "a callback takes over backward"),
+            (reading.is_cancelled or reading.trace.went_backward, "a callback replaces the backward pass"),
             (why, why),
             (
                 outline.form != first.form or traced.outside != self.agreement.outside,
-                "its calls change from one micro-batch to the next",
+                "it runs different operations on different micro-batches",
             ),
             (
                 not has_variable_numbers(outline.tape) and kept.numbers != [number for _, number in first.numbers],
-                "its numbers change",
+                "it uses numbers that change between micro-batches",
             ),
             (reading.trace.has_layers and self.may_redo and not runner.route.obstacle, "it runs layers of its own"),
-            (runner.findings.needs_trace, "some of it is inside the model"),
-            (len(self._kept) + 1 < self._micro_batches, "that showed only after the first predictions were gone"),
+            (runner.findings.needs_trace, "part of it is computed inside the model"),
+            (len(self._kept) + 1 < self._micro_batches, "the first predictions had already been freed"),
             (kept.pred is None, "the prediction is changed in place"),
             (not self._kept and self._bytes > min(self._room() / 2, _MOST_CHECKED_BYTES), self._size),
         ]
@@ -305,12 +305,12 @@ class Evidence:
     def _prepare_check(self, reading: Reading, traced: Traced, outline: Outline, kept: Kept) -> None:
         gap = self.agreement.gap
         if reading.is_cancelled or reading.trace.went_backward:
-            self._redo_if_possible("a callback takes over backward")
+            self._redo_if_possible("a callback replaces the backward pass")
         if reading.trace.went_backward:
             self._warn(
                 "backward",
-                "A callback calls backward() itself, so that gradient is not weighted for the window. "
-                "Have it add its term to learn.loss_grad instead.",
+                "A callback calls backward() itself, so that gradient is not scaled to the large batch and the "
+                "updates differ. Replace the call with learn.loss_grad += term in after_loss.",
             )
         if not gap and not self._flags & RESCALED:
             return
@@ -330,8 +330,8 @@ class Evidence:
             and self.first
             and self.first.is_ambiguous(self.runner.counts.options(self.first), self._has_scaled_sum)
         ):
-            why = "micro-batches of one size do not show which of its numbers are counts"
-            agreement.gap, self._unchecked = agreement.gap or Unproved(why), "that needs the same knowledge"
+            why = "it uses a number that could be a constant or the micro-batch size"
+            agreement.gap, self._unchecked = agreement.gap or Unproved(why), "all the micro-batches have the same size"
             self._kept.clear()
         self._look_at_counters()
         own = agreement.summary, agreement.reason, self._micro_batches, self._flags
@@ -340,30 +340,29 @@ class Evidence:
             agreement.compare(summary)
         reason = next(filter(None, [*reasons, agreement.reason]), None)
         if sum(counts) < 2:
-            self.verdict = "The window holds one micro-batch, so there is nothing to add up."
+            self.verdict = "The update has only one micro-batch, so there is nothing to accumulate."
             return None
         if not (reason or any(each & RESCALED for each in flags)):
-            proved = "proved: the loss is made of sums over denominators"
-            self.verdict = f"The one-pass route, {'with a warning' if self._is_said else proved}."
+            adds_up = "since the loss is made of sums and means"
+            self.verdict = f"Each micro-batch runs once, {'with a warning' if self._is_said else adds_up}."
             if len(self._stock_kinds) == 1 and (kind := self._stock_kinds.pop()) and self.runner.learn.training:
                 self.runner.note(known=(self.runner.set_up, kind))
             return None
         scalars, unchecked = self._check(replicas)
         if scalars is not None:
-            self.verdict = (
-                f"The one-pass route, checked on the window's own predictions: {reason or 'rescale is given'}."
-            )
+            why = reason or "rescale is given"
+            self.verdict = f"Each micro-batch runs once, and the loss is checked against the whole batch's: {why}."
         elif unchecked and not reason:
-            self.verdict = f"The one-pass route, on the word of rescale: it cannot be checked, since {unchecked}."
+            self.verdict = f"Each micro-batch runs once, trusting rescale. The loss cannot be checked: {unchecked}."
         else:
-            self._redo_if_possible(reason or "the denominator that rescale gives is not the loss's")
+            self._redo_if_possible(reason or "rescale does not return what the loss divides by")
             self._say(reason, unchecked, by_callback=any(each & BY_CALLBACK for each in flags))
         return scalars or None
 
     def _check(self, replicas: Replicas) -> tuple[list[Tensor] | None, str | None]:
         "What `check_window` gave, or why it could not run."
         is_whole = len(self._kept) == self._micro_batches and not self._unchecked
-        unchecked = None if is_whole else self._unchecked or "that showed only at the window's end"
+        unchecked = None if is_whole else self._unchecked or "the predictions had already been freed"
         if unchecked := next(filter(None, replicas.exchange(unchecked)), None):
             return None, unchecked
         kept, scalars = self._kept, cast(list[Tensor] | None, [])
@@ -378,31 +377,28 @@ class Evidence:
                 assert self.first is not None
                 scalars = check_window(self.runner, self.first, list(group)) if scalars is not None else None
         if failure.name:
-            scalars, unchecked = None, f"the whole batch's loss could not be taken ({failure.message})"
+            scalars, unchecked = None, f"it failed on the whole batch ({failure.message})"
         outcomes = replicas.exchange((scalars is not None, unchecked))
         if not all(passed for passed, _ in outcomes):
             return None, next(filter(None, (why for _, why in outcomes)), None)
         return scalars if len({each.batch.steps for each in kept}) == 1 else [], None
 
     def _say(self, reason: str | None, unchecked: str | None, by_callback: bool) -> None:
-        why = reason or "the denominator that rescale gives is not its own"
+        why = reason or "rescale does not return what it divides by"
         if unchecked:
-            also = (
-                f", and the general route is closed, since {obstacle}"
-                if (obstacle := self.runner.route.obstacle)
-                else ""
-            )
+            obstacle = self.runner.route.obstacle
+            also = f", and it cannot be given the whole batch, since {obstacle}" if obstacle else ""
             finding = (
-                f"The loss could not be proved to add up over micro-batches: {why}. It could not be checked, since "
-                f"{unchecked}{also}. If it does not add up, the updates differ from the large batch's."
+                "The loss may not add up over micro-batches, so the updates may differ from the large batch's: "
+                f"{why}. It could not be checked, since {unchecked}{also}."
             )
         else:
-            finding = f"The loss does not add up over micro-batches: {why}. The updates differ from the large batch's."
-        self.verdict = f"The one-pass route, with a warning: {why}."
+            finding = f"The loss does not add up over micro-batches, so updates differ from the large batch's: {why}."
+        self.verdict = f"Each micro-batch runs once, with a warning about the loss: {why}."
         route = self.runner.route
-        fixes = ["If it is a mean, give its denominator with rescale=f."]
+        fixes = ["If it is a mean, pass rescale=f, where f(pred, *yb) returns what it divides by."]
         if route.obstacle == UNRETURNED_VALUE:
-            fixes.append("If it couples samples, return that value from the model.")
+            fixes.append("If it needs the whole batch, return that value from the model's forward.")
         elif route.obstacle or not self.may_redo:
-            fixes.append(f"If it couples samples, as Dice over the batch does, {route.remedy}.")
+            fixes.append(f"If it needs the whole batch, as a contrastive loss does, {route.remedy}.")
         self.runner.warnings.once("loss", " ".join([*["A callback changes the loss."] * by_callback, finding, *fixes]))

@@ -48,8 +48,9 @@ class _Uncut(Grouping):
 class _Norms(Norms):
     def _stock_message(self, layers: dict[str, BatchNorm], samples: int) -> str:
         return (
-            f"BatchNorm ({next(iter(layers))}) sees {plural(samples, 'sample')} at a time, not the whole window, and "
-            "each process keeps its own running statistics. In a sharded model, put such layers in eval mode."
+            f"BatchNorm ({next(iter(layers))}) sees {plural(samples, 'sample')} at a time, so the updates differ from "
+            "the large batch's, and each process keeps its own running statistics. In a sharded model, keep such "
+            "layers in eval mode, or use GroupNorm."
         )
 
 # %% ../../nbs/distributed/04_sharded_fit.ipynb #c853decb
@@ -116,13 +117,13 @@ def _obstacle_in(learn: Learner) -> str | None:
         if fix := callback.run and isinstance(callback, WindowCallback) and callback._needs_whole_model:
             return f"{type(callback).__name__}: {fix}"
     if splitting and (splitting._pad_idx is not None or splitting._split or splitting._modules is not None):
-        return "MicroBatch's pad_idx, split or modules, since it is the sharded blocks that are split. Leave those out."
+        return "MicroBatch's pad_idx, split or modules, since it is always split block by block. Leave those out."
     if splitting and not splitting._size:
-        return "a MicroBatch that finds its own size by trials. Give it a size, or call learn.to_budget(memory)."
+        return "an automatic micro-batch size. Give one, as in MicroBatch(4), or call learn.to_budget(memory)."
     if any(map(is_accumulating, model.modules())):
-        return "accumulating BatchNorm layers. Call revert_batchnorm before sharding."
+        return "accumulating BatchNorm layers. Call revert_batchnorm(learn.model) before to_sharded."
     if any(map(has_users_hook, model.parameters())):
-        return "hooks on the parameters' gradients, which would see parts of the window. Use before_step."
+        return "gradient hooks on parameters, which would see partial gradients. Use a Callback's before_step."
     meshes: set[Any] = {getattr(each, "device_mesh", None) for each in model.parameters()} - {None}
     if any(mesh.size() != dist.get_world_size() for mesh in meshes):
         return "a mesh that leaves out some of the processes. Shard over all of them."

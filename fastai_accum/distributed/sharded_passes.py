@@ -66,7 +66,7 @@ class ShardedPasses:
     def attached(self, runner: Runner) -> Iterator[None]:
         self._splitter = splitter = Splitter(Norms(runner.warnings, Replicas()), lambda: runner.users_code)
         splitter.begin_attempt(self._size)
-        runner.splitter.keep_whole(self.model, "it is sharded, so its blocks are split in its place")
+        runner.splitter.keep_whole(self.model, "it is sharded")
         self.turns.before_backward = self._note_missing
         with ExitStack() as stack:
             stack.enter_context(self.turns.attached(partial(self._call, runner)))

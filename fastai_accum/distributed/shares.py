@@ -93,8 +93,8 @@ def _as_fastai_loader(dl: Any) -> Any:
     if is_stream(dl) and isinstance(dl, torch.utils.data.DataLoader):  # `UpdatesPerEpoch` reads the original
         return DataLoader(dl.dataset, dl.batch_size, indexed=False)
     raise ValueError(
-        f"to_sharded cannot tell how to share out this {type(dl).__name__}. Give a fastai loader, a list of batches, "
-        "or a torch loader with a plain sampler or a DistributedSampler."
+        f"to_sharded cannot divide this {type(dl).__name__} among the processes. Give a fastai loader, a list of "
+        "batches, or a torch loader with the default sampler or a DistributedSampler."
     )
 
 
@@ -105,6 +105,7 @@ def share_of(dl: Any) -> Any:
         return dl
     if isinstance(dl, DataLoader) and dl.bs and not batch_size(dl):
         raise ValueError(
-            f"to_sharded cannot share out a {type(dl).__name__}, which makes its batches in a way of its own."
+            f"to_sharded cannot divide this {type(dl).__name__} among the processes, since it builds its own batches. "
+            "Give a plain DataLoader or a list of batches."
         )
     return SharedDL(dl, dist.get_rank(), dist.get_world_size())

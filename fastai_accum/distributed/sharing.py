@@ -74,8 +74,9 @@ def real_samples(dl: Any, batch: int, samples: int) -> tuple[int, bool]:
 
 # %% ../../nbs/distributed/01_sharing.ipynb #341dcff1
 COUNTED_TWICE = (
-    "The distributed loader repeats samples at the epoch's end, and this batch has no row for each, so they count "
-    "twice. Make the dataset's length a multiple of the number of processes."
+    "The distributed loader repeats samples to fill the epoch's last batch. This batch does not have one row per "
+    "sample, so the repeats cannot be removed and count twice. Make the dataset's length a multiple of the number of "
+    "processes."
 )
 _AVERAGING = AvgLoss.accumulate, AvgMetric.accumulate, LossMetric.accumulate
 
@@ -170,8 +171,8 @@ class SharedProcesses(Processes):
         if batch.items_per_row != 1 or first_unaligned(batch.axes):
             runner.warnings.once(
                 "layout",
-                "The processes' batches are put one after another for the loss, but their rows are not their samples, "
-                "so that may not be the large batch. Give every part a row for each sample.",
+                "The processes' batches are concatenated for the loss, but they do not have one row per sample, so "
+                "the updates may differ from the large batch's. Have the loader give every tensor one row per sample.",
             )
         reads_inputs = any(handler.is_users for handler in runner.events.around_loss())
         data = (batch.xb if reads_inputs else (), *batch.data[1:])
@@ -188,7 +189,7 @@ class SharedProcesses(Processes):
             whole = join_batches([batch.with_data(*part) for part in zip(datas, sizes, strict=True)], reads_inputs)
         except RaggedError as error:
             raise CannotSplit(
-                f"{error} The general route joins the processes' batches: pad them to one length."
+                f"{error} The loss needs the batches of all processes together, so pad them to the same length."
             ) from None
         whole.xb = whole.xb or batch.xb
         joined = join_outputs([*outputs[:index], scaled, *outputs[index + 1 :]])

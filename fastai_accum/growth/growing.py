@@ -68,7 +68,8 @@ def regroup(learn: Learner, new: set[Tensor]) -> list[int]:
         name for name, p in learn.model.named_parameters() if p in new and p.requires_grad and p not in members
     ]:
         raise ValueError(
-            f"The learner's splitter leaves out the new parameter {missed[0]}. Make it cover the grown model."
+            f"The learner's splitter leaves out the new parameter {missed[0]}, so it would not train. Give Learner a "
+            "splitter that returns the new layers too."
         )
     sources = list(range(len(groups)))
     if len(groups) != len(opt.param_lists):
@@ -179,8 +180,8 @@ def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
         resized = _find_extended(before, dict(unwrapped(learn.model).named_parameters()))
         if any(parameter.shape != shapes[parameter] for parameter in (now & shapes.keys()) - resized.keys()):
             raise ValueError(
-                "grow resized a parameter in place and changed its values, which its optimizer state cannot follow. "
-                "Keep the old values at its start, as widen does, or put a new layer in its place."
+                "grow resized a parameter in place and changed its values, so its optimizer state no longer matches. "
+                "Keep the old values first and append the new ones, as widen does, or use a new layer."
             )
         new: dict[Tensor, Tensor | None] = {parameter: PREDECESSORS.get(parameter) for parameter in now - shapes.keys()}
         new |= resized
@@ -193,7 +194,10 @@ def grow_model(learn: Learner, grow: Grow) -> dict[Tensor, Tensor | None]:
                 "grow returned a module with none of the old parameters. Return the whole grown model, or None."
             )
         if any(origin in now for origin in new.values()):
-            raise ValueError("grow widened one use of a tied weight. Tie the other to the widened parameter as well.")
+            raise ValueError(
+                "grow widened a tied weight in only one of the layers that share it. Tie them again in grow: "
+                "other.weight = widened.weight."
+            )
         for tensor in [*new, *(set(learn.model.buffers()) - old_buffers)]:
             tensor.data = tensor.data.to(like.device, like.dtype if tensor.is_floating_point() else None)
         if wrapper:

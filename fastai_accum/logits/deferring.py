@@ -44,18 +44,18 @@ class _Deferring:
         self.runner, self.layer, self._on_aside, self._was_called = runner, layer, on_aside, False
         self.others = _other_layers(runner, layer)
 
-    def say(self, reason: str, fix: str = "Leave it out") -> None:
+    def say(self, reason: str, fix: str = "Remove ChunkOutputLayer") -> None:
         if self.runner.learn.training and not IN_TRIAL.get():
             self._on_aside(reason)
             self.runner.warnings.once(
-                "logits", f"ChunkOutputLayer steps aside, because {reason}. The update is unchanged. {fix}."
+                "logits", f"ChunkOutputLayer saves no memory, because {reason}. The updates are not affected. {fix}."
             )
 
     def on_read(self, reader: str) -> None:
         if (route := self.runner.route).is_general and reader == "cat":
-            self.say(f"the general route joins the whole batch's logits ({route.general})")
+            self.say(f"the loss is given the whole batch's logits at once ({route.general})")
         else:
-            fix = "Work on each token's logits by themselves, out of place, until the classes are reduced"
+            fix = "Use only per-token operations on the logits, none in place, or remove ChunkOutputLayer"
             self.say(f"{reader.strip('_')} needs all the logits", fix)
 
     def deferred(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -68,7 +68,7 @@ class _Deferring:
     def replace(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         self._was_called = True
         if (logits := self.deferred(func, *args, **kwargs)) is None:
-            self.say("the layer's weight is parametrised, or it or the input is no plain tensor")
+            self.say("the layer's weight is parametrised, or its weight or input is not a plain tensor")
         return logits
 
     def before_step(self, *_: Any) -> None:

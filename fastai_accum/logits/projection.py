@@ -25,8 +25,8 @@ from ..utils.trials import own_graph, runs_plainly
 
 # %% ../../nbs/logits/00_projection.ipynb #d0990589
 _CHANGED = (
-    "ChunkOutputLayer had put off some work on the logits, and {} that it needs has since been changed in place. "
-    "Reduce the logits before that change, or leave ChunkOutputLayer out."
+    "ChunkOutputLayer computes the logits late, and {} that they need was changed in place before then. Compute the "
+    "loss before that change, or remove ChunkOutputLayer."
 )
 
 

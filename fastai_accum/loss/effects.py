@@ -130,7 +130,7 @@ class Effects:
         if self._is_watching:
             sys.setprofile(self._note)
         else:
-            self.touched, self.lengths = "it runs under a profiler, where it cannot be watched", sys.maxsize
+            self.touched, self.lengths = "it runs under a profiler, which hides any side effects", sys.maxsize
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -142,7 +142,7 @@ class Effects:
         self._filled[0] = []  # one that nobody else holds, to compare with
         holders = {key: sys.getrefcount(self._filled[key]) for key in self._filled}
         if max(holders.values()) > holders[0]:
-            self.touch("it fills a container")
+            self.touch("it adds to a list, dict or set")
         self._filled.clear()
         for code in self.codes:
             found = read_instructions(code)

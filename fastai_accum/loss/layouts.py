@@ -76,7 +76,7 @@ def _grown_dim(small: Origin, large: Origin, copies: int) -> int | None:
     if len(grown) > 1:
         raise Unproved(f"`{large.name}` pairs samples with each other", is_coupled=True)
     if grown and sizes[grown[0]][0] * copies != sizes[grown[0]][1]:
-        raise Unproved(f"`{large.name}` takes some of the samples by their place in the batch")
+        raise Unproved(f"`{large.name}` picks samples by their position in the batch")
     return grown[0] if grown else None
 
 # %% ../../nbs/loss/09_layouts.ipynb #dd62e4f7
@@ -111,7 +111,7 @@ def _indexed(call: Origin, layout_of: dict[Origin, Layout]) -> Layout:
             return first  # x[arange(n), y]
         if index[0].dtype == torch.bool and len(by_rows) == 1 and starts_with_rows:
             return Layout(0, 1, call.shape[0] if call.shape else None, hash((index[0].signature, index[0].outside)))
-    raise Unproved("indexing takes samples by their place in the batch")
+    raise Unproved("indexing picks samples by their position in the batch")
 
 # %% ../../nbs/loss/09_layouts.ipynb #f850ef5f
 def _reshaped(call: Origin, dim: int, layout: Layout) -> Layout:
@@ -119,7 +119,7 @@ def _reshaped(call: Origin, dim: int, layout: Layout) -> Layout:
         return layout
     blocks, rest = divmod(math.prod(call.args[0].shape[: layout.dim]) * layout.blocks, math.prod(call.shape[:dim]))
     if rest or call.shape[dim] % (blocks * layout.rows):
-        raise Unproved(f"`{call.name}` cuts across the samples")
+        raise Unproved(f"`{call.name}` reshapes across the batch dimension")
     return layout._replace(blocks=blocks)
 
 # %% ../../nbs/loss/09_layouts.ipynb #f91ed187
@@ -144,7 +144,7 @@ def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout], sampl
         picked = _indexed(call, layout_of)
         return picked if name == "getitem" else layouts[0]
     if any(layout.chosen_by == _POSITIONS for layout in layouts):
-        raise Unproved(f"`{call.name}` uses the samples' places in the batch")
+        raise Unproved(f"`{call.name}` uses the samples' positions in the batch")
     if name in _RESHAPES and rows[:1] == call.args[:1]:
         return _reshaped(call, dim, layouts[0])
     if name in _SAMPLES_FIRST or name in _LAYERS:
@@ -154,10 +154,10 @@ def _layout_after(call: Origin, dim: int, layout_of: dict[Origin, Layout], sampl
             raise Unproved(f"`{name}` mixes the samples", is_coupled=True)
         return _aligned(call, [layout._replace(dim=0) for layout in layouts]) if rows else Layout(dim)
     if name in _DIM_AT and rows and _acts_across_samples(call, name, layouts[0], len(rows[0].shape)):
-        raise Unproved(f"`{name}` works across the samples", is_coupled=name not in ("cat", "concat", "unbind"))
+        raise Unproved(f"`{name}` works along the batch dimension", is_coupled=name not in ("cat", "concat", "unbind"))
     if name in _ROW_WISE or name in _DIM_AT or (name == "where" and len(call.args) + len(call.kwargs or ()) == 3):
         return _aligned(call, layouts) if rows else Layout(dim)
-    raise Unproved(f"`{call.name}` is not known to keep the samples apart")
+    raise Unproved(f"`{call.name}` may mix the samples")
 
 # %% ../../nbs/loss/09_layouts.ipynb #121df129
 def _in_order(small: Sequence[Origin], large: Sequence[Origin]) -> Iterator[tuple[Origin, Origin]]:
@@ -179,18 +179,18 @@ def follow_samples(small: Sequence[Origin], large: Sequence[Origin], samples: in
         name, dim = plain_name(call.name), _grown_dim(twin, call, copies)
         has_rows, has_terms = (any(map(test, call.inputs)) for test in (layout_of.__contains__, lambda x: x.terms))
         if call.flags & ESCAPED:
-            raise Unproved("it turns values of the batch into Python's numbers")
+            raise Unproved("it turns tensors into Python numbers, as .item() does")
         if has_terms and (has_rows or dim is not None):
-            raise Unproved("a value that was reduced over the batch flows back into its samples", is_coupled=True)
+            raise Unproved("it uses a statistic of the whole batch on each sample", is_coupled=True)
         if call.terms is not None:
             if has_rows:
                 _layout_after(call, 0, layout_of, samples * copies)
         elif dim is not None:
             layout_of[call] = _layout_after(call, dim, layout_of, samples * copies)._replace(dim=dim)
         elif has_terms:
-            raise Unproved(f"`{name}` is applied after the reduction, and is not a sum or a ratio", is_coupled=True)
+            raise Unproved(f"`{name}` is applied after the sum or mean over the batch", is_coupled=True)
         elif call.flags & FROM_BATCH or has_rows:
-            raise Unproved(f"`{call.name}` gives a value of the whole batch that is not a sum or a mean")
+            raise Unproved(f"`{call.name}` reduces the batch to something other than a plain sum or mean")
         elif name in _RANDOM or name in ("randperm", "multinomial"):
-            raise Unproved(f"`{name}` draws numbers that all the samples share", is_coupled=True)
+            raise Unproved(f"`{name}` draws random numbers that all the samples share", is_coupled=True)
     return [call for call, layout in layout_of.items() if layout.chosen_by not in (None, 0, _POSITIONS)]

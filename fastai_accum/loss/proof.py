@@ -142,7 +142,7 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
     try:
         is_played = real.trace.is_partial or real.trace.tape is not None
         if small.signature != large.signature or (real.signature != small.signature and not is_played):
-            raise Unproved("its calls change with the number of samples, or from one run to the next")
+            raise Unproved("its operations change with the batch size, or from one call to the next")
         picked = follow_samples(small.origins, large.origins, samples, copies)
         has_mask, is_empty = bool(picked), any(0 in each.shape for each in picked)
         if small.outside != large.outside:
@@ -153,16 +153,16 @@ def compare(real: Traced, small: Traced, large: Traced, samples: int, copies: in
     for own, a, b in zip(real.terms, small.terms, large.terms, strict=True):
         kinds = [[term.kind for term in terms] for terms in (own, a, b)]
         if kinds[1] != kinds[2] or len(own) != len(a) or (kinds[0] != kinds[1] and not real.trace.is_partial):
-            gap = gap or Unproved("its terms change with the number of samples")
+            gap = gap or Unproved("its terms change with the batch size")
             weighings.append(_guess(a, b, copies))
             continue
         found = [_weighing(*terms, copies, has_mask) for terms in zip(own, a, b, strict=True)]
         if is_empty and any(
             way == "sum" and _number(x.value) == 0 != _number(y.value) for way, x, y in zip(found, a, own, strict=True)
         ):
-            gap = gap or Unproved("its mask picked none of the trial's samples")
+            gap = gap or Unproved("its mask selected none of the samples that it was tested on")
         if None in found:
-            gap = gap or Unproved("a term is scaled by a number that is neither a constant nor a count")
+            gap = gap or Unproved("a term is scaled by a number that is neither a constant nor a count of samples")
         for index, (x, y) in enumerate(zip(a, b, strict=True)):
             is_no_sum = gap and x.kind == "sum" and abs(_number(x.value)) > 0 and not _grows(x.value, y.value, copies)
             found[index] = _guess([x], [y], copies) if is_no_sum else found[index] or _guess([x], [y], copies)
@@ -232,7 +232,7 @@ class Proofs:
 def _tried(real: Traced, trial: Callable[[list[int]], Traced], rows: list[int], has_count: bool) -> Proof:
     with may_fail() as failure:
         return compare(real, trial(rows), trial(rows * 2), len(rows), copies=2)
-    return without_trials(real, f"its calls raise {failure.name} on another number of samples", has_count)
+    return without_trials(real, f"it raises {failure.name} at another batch size", has_count)
 
 # %% ../../nbs/loss/10_proof.ipynb #835cebc4
 class Agreement:
@@ -264,4 +264,4 @@ class Agreement:
     def compare(self, summary: tuple[Any, list[float]]) -> None:
         self.summary = self.summary or summary
         if summary[0] != self.summary[0] or not are_same(summary[1], self.summary[1]):
-            self.gap = self.gap or Unproved("its calls or its numbers change from one micro-batch to the next")
+            self.gap = self.gap or Unproved("its operations or constants change from one micro-batch to the next")

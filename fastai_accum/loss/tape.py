@@ -273,7 +273,7 @@ class Tape:
         if not is_given:
             slot.held, slot.version, slot.memory.is_outside = tensor, version(tensor), not slot.is_of_batch
             if self._stage is not self.stages.get(MODEL) and (slot.is_of_batch or tensor.grad_fn is not None):
-                self.obstacle_to_backward = "it uses a value that was computed out of our sight"
+                self.obstacle_to_backward = "it uses a tensor that was computed outside the loss"
         return slot
 
     @contextmanager
@@ -376,13 +376,13 @@ class Tape:
         "For a call outside the model. It notes what the call rules out."
         written = tensors_written(call)
         if generator := call.kwargs.get("generator"):
-            self.writes = "it draws from a generator of its own"
+            self.writes = "it uses its own random generator"
         if any(slot.memory.is_outside for slot in written):
             self.writes = "it changes a tensor in place"
         elif call.name == "batch_norm" and call.kwargs.get("training", True):
             self.obstacle = self.writes = "it runs BatchNorm"
         elif call.name in ("backward", "register_hook"):
-            self.obstacle = "it takes a part in the backward pass"
+            self.obstacle = "it calls backward() or registers a gradient hook"
         elif not (generator or is_data):
             self._outside += [slot for slot in call.inputs if slot.held is not None]
             return True

@@ -141,7 +141,8 @@ class _Unjoined:
         if name.startswith("_"):
             raise AttributeError(name)
         raise CannotSplit(
-            f"The model returns a {self._kind}, which cannot be joined over micro-batches. Return its tensors.",
+            f"The model returns a {self._kind}, which cannot be concatenated across micro-batches. Return its tensors "
+            "instead, in a tuple or a dict.",
             self._module,
         )
 
@@ -161,8 +162,8 @@ def join_outputs(outputs: Sequence[Output], batches: Sequence[Batch] = (), modul
         is_compared = isinstance(leaf, int | float) or (isinstance(leaf, Tensor) and (leaf.ndim or not first.scalars))
         if axis.dim is None and is_compared and not all(agree(leaf, other) for other in others):
             raise CannotSplit(
-                "The model returns something that is neither a sample's own nor the same for all, so samples meet "
-                "inside it. Name the parts where they do not with modules=.",
+                "The model returns a value that depends on the whole batch. Split only the layers that treat each "
+                "sample separately: MicroBatch(modules=[...]).",
                 module,
             )
 
@@ -178,8 +179,8 @@ def join_outputs(outputs: Sequence[Output], batches: Sequence[Batch] = (), modul
         if is_out_of_memory(error):
             raise
         raise CannotSplit(
-            f"The model's outputs for its micro-batches do not fit together ({error}). Name the parts whose outputs do "
-            "with modules=.",
+            f"The model's outputs cannot be concatenated across micro-batches ({error}). Split only the layers whose "
+            "outputs can: MicroBatch(modules=[...]).",
             module,
         ) from error
     return Output(nest, first.axes, scalars)

@@ -49,9 +49,9 @@ def are_alike(first: Tensor, second: Tensor, dtypes: Iterable[Precision]) -> boo
 # %% ../../nbs/model/04_recompute.ipynb #d775d76a
 def not_repeatable(name: str) -> str:
     return (
-        f"{name} gave another result when it was run again for the backward pass, so its gradient is wrong. It draws "
-        "from a generator of its own, or keeps state outside its modules. Draw from torch's, NumPy's or Python's "
-        "global generator, and keep state in buffers."
+        f"{name} gave a different result when it was recomputed for the backward pass, so its gradient is wrong. It "
+        "has its own random generator, or state outside its modules. Use the global generator of torch, NumPy or "
+        "Python, and keep state with register_buffer."
     )
 
 # %% ../../nbs/model/04_recompute.ipynb #9f483524
@@ -105,7 +105,8 @@ class Recomputed:
                 return function(*positional, **named)
             if saved_versions != list(map(version, tensors_in(saved))):
                 raise RuntimeError(
-                    "The input of a checkpointed part was later changed in place. Make that change out of place."
+                    "The input of a checkpointed module was later changed in place, so the module cannot be "
+                    "recomputed. Write x = x + y instead of x += y, or set inplace=False."
                 )
             with leaving_no_trace(*self.modules, arguments=objects, readers=()), ExitStack() as stack:
                 for kind, dtype in autocasts.items():  # torch would go by the arguments, and take none for CUDA

@@ -48,8 +48,8 @@ def _dropping_graph(module: nn.Module) -> Iterator[None]:
     def unpack(index: int) -> Tensor:
         if not saved:
             raise CannotSplit(
-                "The loss uses a value that the model computed but did not return, and the general route sends "
-                "gradient through the outputs only. Return it from the model.",
+                "The loss uses a value that the model computed but did not return, so no gradient can flow through "
+                "it. Return it from the model's forward.",
                 module,
             )
         return saved[index]
@@ -140,7 +140,7 @@ class SplitCall:
         terms = agreement.weigh(traced, proof, batch.samples)
         if agreement.gap and splitter.may_find_parts:
             name, reason = type(self.module).__name__, agreement.reason
-            raise CannotSplit(f"A scalar that {name} returns is not proved to add up: {reason}", self.module)
+            raise CannotSplit(f"A scalar that {name} returns may not add up over micro-batches: {reason}", self.module)
         results = _results(output, terms)
         if self._reached is not None:
             self._reached.update(results, leaves_behind(results))
@@ -156,8 +156,9 @@ class SplitCall:
         size = bytes_in(results) * sum(batch.samples for batch in self.batches) / self.batches[0].samples
         if size > 2**26 and 2 * size > (free := free_memory(self.device)):  # joining them makes a copy
             raise CannotSplit(
-                f"The whole batch's outputs would take {show_bytes(2 * size)}, with {show_bytes(free)} free. Load "
-                "smaller batches, or leave out whole_loss=True and give the loss's denominator with rescale=f."
+                f"The whole batch's outputs would take {show_bytes(2 * size)}, and only {show_bytes(free)} is free. "
+                "Lower the loader's bs. Or, if the loss is a mean, leave out whole_loss=True and pass rescale=f, "
+                "where f(pred, *yb) returns what it divides by."
             )
 
     def _check_nothing_is_left(self, before: list[Tensor]) -> None:

@@ -47,9 +47,8 @@ def run_split(
     if split.gap is not None:
         splitter.batchnorm.warnings.once(
             "loss",
-            f"{type(module).__name__} returns a scalar that could not be proved to add up over micro-batches: "
-            f"{split.gap.reason}. If it does not add up, the updates differ from the large batch's. Compute it in the "
-            "loss function.",
+            f"{type(module).__name__} returns a scalar that may not add up over micro-batches, so the updates may "
+            f"differ from the large batch's: {split.gap.reason}. Compute it in the loss function instead.",
         )
     return output
 
@@ -141,7 +140,7 @@ class _Splitting:
             return False
         found = splitter.examine(module, self._call, whole, size)
         if found.carried or found.note:
-            reason = f"the model leaves a value of the batch in {found.carried or found.note}"
+            reason = f"the model stores a value from the batch in {found.carried or found.note}"
         else:
             reason = "it changes its inputs" if found.changes_inputs and not self.is_asked_for else ""
         if (reason := found.obstacle or reason) and splitter.may_find_parts:
@@ -166,8 +165,8 @@ class _Splitting:
         if splitter.state.calls is None and any(map(uses_batch_statistics, batchnorm_layers(self.module).values())):
             splitter.batchnorm.warnings.once(
                 "batchnorm outside",
-                "BatchNorm in training mode is run outside a training batch's own pass, where it sees a micro-batch "
-                "at a time. Put the model in eval mode for such a call.",
+                "The model was called in training mode outside a training batch, so BatchNorm takes its statistics "
+                "from one micro-batch at a time. Call learn.model.eval() before such a call.",
             )
 
 # %% ../../nbs/model/14_split_modules.ipynb #56cbcaf7

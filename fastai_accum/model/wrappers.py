@@ -21,7 +21,7 @@ from ..utils.messages import names
 from ..utils.torch_private import MODULE_MACHINERY, communication_hooks, is_sharded
 
 # %% ../../nbs/model/01_wrappers.ipynb #f027fa08
-_REFUSED = {"FullyShardedDataParallel": "The first FSDP", "DeepSpeedEngine": "DeepSpeed"}
+_REFUSED = {"FullyShardedDataParallel": "FullyShardedDataParallel (FSDP1)", "DeepSpeedEngine": "DeepSpeed"}
 
 # %% ../../nbs/model/01_wrappers.ipynb #86790dee
 def unsupported(name: str) -> ValueError:
@@ -55,7 +55,7 @@ def refuse_unsupported(model: nn.Module) -> None:
         if isinstance(module, DistributedDataParallel):
             raise unsupported("DistributedDataParallel around a part of the model")
         if is_fully_sharded(module) and not is_fully_sharded(model):
-            raise unsupported("fully_shard on parts of the model, and not on the whole of it last,")
+            raise unsupported("fully_shard on parts of the model, without a final fully_shard(model),")
     for parameter in filter(is_sharded, model.parameters()):
         if not is_fully_sharded(model) or sum(not each.is_replicate() for each in cast(Any, parameter).placements) > 1:
             raise unsupported("Tensor parallelism")

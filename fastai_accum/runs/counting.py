@@ -72,7 +72,10 @@ class CountedEpochs(Epochs):
         self.reader, self.updates_done, self.batches_done = self.reader_of(self.learn.dl), 0, 0
         self.learn.dl = dl = self.reader.dl
         if self.length is None and self.reader.may_deal and self.loop.replicas.count > 1:
-            raise ValueError("distrib_ctx cannot tell how long a process's share of a stream is. Add UpdatesPerEpoch.")
+            raise ValueError(
+                "distrib_ctx cannot tell how many batches each process gets from an iterable dataset. Add "
+                "UpdatesPerEpoch(n) to the callbacks."
+            )
         if self.length is None:
             self.reader.start_again()
         if self.length is None or not is_stream(dl):
@@ -121,8 +124,8 @@ class CountedEpochs(Epochs):
             done, planned = self.learn.epoch * self.length + self.updates_done, self.learn.n_epoch * self.length
             self.loop.warnings.once(
                 f"dry after {done}",
-                f"The training data has run dry after {plural(done, 'update')} of {planned}, so the fit ends here, "
-                "before its schedule does. To go round again, give a dataset whose __iter__ starts anew.",
+                f"The training data ran out after {plural(done, 'update')} of {planned}, so the fit ends before its "
+                "schedule does. To repeat the data, use a dataset whose __iter__ starts from the beginning each time.",
             )
         self._is_dry = True
         if not self.updates_done:

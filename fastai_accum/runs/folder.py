@@ -179,7 +179,8 @@ class Folder:
             shutil.rmtree(apart, ignore_errors=True)
             self.warnings.once(
                 f"write of {file}",
-                f"{file} could not be written ({error}). The checkpoint before it stands. Free some room on that disk.",
+                f"{file} could not be written ({error}). Training goes on, and earlier checkpoints are kept. Check "
+                "that the disk has room and that the folder is writable.",
             )
             return False
         older = [each for each in self._names() if each <= name][: -self.keep]
@@ -209,7 +210,7 @@ class Folder:
                 raise ValueError(f"Not every process can see {file}. Put learn.path on a disk that they share.")
             self.warnings.once(
                 f"damage in {file}",
-                f"{file} is damaged, so the fit goes on from the checkpoint before it, or else from its start.",
+                f"{file} is damaged, so the fit resumes from the checkpoint before it, or restarts if there is none.",
             )
         return None
 
@@ -218,7 +219,7 @@ class Folder:
         with suppress(*_DAMAGE), zipfile.ZipFile(file) as archive:
             found = None if archive.testzip() else torch.load(file, map_location="cpu", weights_only=True)
         if found and found["format"] > FORMAT:
-            raise ValueError(f"{file} was saved by a later fastai_accum. Upgrade to resume from it.")
+            raise ValueError(f"{file} is from a newer version of fastai_accum. Upgrade to resume from it.")
         if not found or found["apart"] is None:
             return found
         with suppress(FileNotFoundError, pickle.UnpicklingError):

@@ -104,9 +104,10 @@ class Reader:
         if not self._deals:
             runner.warnings.once(
                 "own streams",
-                "The processes' streams begin with different batches, so each is taken for its process's own share. "
-                "If they are one stream with other random draws, every sample counts once for each process: "
-                "give all processes the same seed, or each its own part of the stream.",
+                "Each process's data stream starts with a different batch, so each is assumed to be its own share of "
+                "the data. If they are the same data shuffled differently, every sample is trained on once per "
+                "process. In that case, call set_seed with the same seed in every process, or give each its own part "
+                "of the data.",
             )
             return first
         return [first, *(self._reading.next() for _ in range(replicas.count - 1))][replicas.rank]

@@ -186,8 +186,9 @@ class SavedEpochs(CountedEpochs):
             )
             self.loop.warnings.once(
                 "settings",
-                "The learning rate or another setting of the optimizer is not what the saved run began with. "
-                "The fit goes on with the new ones, so it will not end as the first would have.",
+                "The learning rate or another optimizer setting differs from the saved run's. Training goes on with "
+                "the new ones, so the result will differ from an uninterrupted run's. If you did not mean that, pass "
+                "the original values.",
             )
 
     @contextmanager
@@ -233,9 +234,9 @@ class SavedEpochs(CountedEpochs):
                 bar.mbar.update(0)  # it cannot start later
         if not self.loop.replicas.rank:
             done = (
-                "had ended, and is not trained again"
+                "had already finished, so it is skipped"
                 if name.is_end
-                else f"goes on after {plural(name.updates, 'update')}"
+                else f"resumes after {plural(name.updates, 'update')}"
             )
             print(f"Resumable({self._folder.path.name!r}): fit {name.fit} {done}.")
         if "recorder" in vars(learn) and not any(isinstance(each, CSVLogger) and each.append for each in learn.cbs):
@@ -291,8 +292,9 @@ class SavedEpochs(CountedEpochs):
         if (unsaved := own["objects"]["unsaved"]) and not self._name.is_end:
             warnings.once(
                 "unsaved",
-                f"{', '.join(unsaved)} changed during the saved run, and starts afresh now. If that shapes the "
-                "training, the result is not the unbroken run's: add state_dict and load_state_dict.",
+                f"{', '.join(unsaved)} changed during the saved run but was not saved, so it is reset. If it affects "
+                "training, the result will differ from an uninterrupted run's. To save it, give its class state_dict "
+                "and load_state_dict methods.",
             )
         for loader, had_workers in zip(self._other_loaders(), own["have_workers"], strict=False):
             if had_workers and not has_live_workers(loader):
@@ -354,15 +356,15 @@ class SavedEpochs(CountedEpochs):
 
 # %% ../../nbs/runs/08_resuming.ipynb #bd89ffef
 _OTHER_WORKERS = (
-    "The loader has other workers or another batch size than in the saved run. It goes on with the same samples, but "
-    "what the workers draw at random will differ. For the unbroken run's result, keep both as they were."
+    "The loader's num_workers or batch size differs from the saved run's. Training goes on with the same samples, "
+    "but random augmentation in the workers will differ. To match an uninterrupted run, keep both as they were."
 )
 _OTHER_PROCESSES = (
-    "The saved run had another number of processes. The fit goes on with the same batches, but dropout and "
-    "augmentation will draw other random numbers. For the unbroken run's result, keep the number as it was."
+    "The saved run had another number of processes. Training goes on with the same batches, but dropout and "
+    "augmentation will use other random numbers. To match an uninterrupted run, use as many processes as before."
 )
 _OTHER_DATA = (
-    "The first batch after resuming is not the one that the saved run read there, so the result will not be the "
-    "unbroken run's, and samples may be repeated or left out. The data has changed, or holds state that is not saved, "
-    "such as a shuffle buffer or persistent workers. Give the loader a state_dict that holds all of it."
+    "The first batch after resuming is not the one that the saved run read there, so samples may be repeated or "
+    "skipped. Either the data has changed, or the loader has state that was not saved, such as a shuffle buffer or "
+    "persistent workers. Give the loader state_dict and load_state_dict methods that cover it."
 )

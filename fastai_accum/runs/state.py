@@ -200,8 +200,8 @@ def _state_of(name: str, owner: Any) -> Any:
         return encode(owner.state_dict())
     except NotStorable as error:
         raise ValueError(
-            f"{name}.state_dict() holds a {error}, which a checkpoint cannot store safely. "
-            "Have it return tensors, arrays, numbers and text, in lists and dicts."
+            f"{name}.state_dict() holds a {error}, which a checkpoint cannot store safely. Return only tensors, "
+            "arrays, numbers and strings, in lists and dicts."
         ) from None
 
 # %% ../../nbs/runs/06_state.ipynb #96a26146

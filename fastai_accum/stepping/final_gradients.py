@@ -52,7 +52,8 @@ class FinalGradients:
             if parameter not in self._waiting:
                 raise ValueError(
                     f"A block uses a weight of shape {tuple(parameter.shape)} that is not among its own parameters, "
-                    "so its gradient was taken for final too soon. Make it an attribute of that block too."
+                    "so StepInBackward took its gradient before it was complete. Register it in that block too: "
+                    "block.shared = weight."
                 )
             if backward_pass_id() == self._pass:
                 del self._waiting[parameter]

@@ -60,8 +60,9 @@ class Stepper:
         if hidden := hides_uses(self._loss):
             self.warnings.once(
                 "hidden uses",
-                "StepInBackward saves no memory: the graph has an autograd Function that may go backward by itself, so "
-                "no gradient is known to be final. The updates are exact. Give checkpoints use_reentrant=False.",
+                "StepInBackward saves no memory: a reentrant checkpoint or a custom autograd Function may run its "
+                "own backward pass, so every step waits until the end. The updates are exact. If you call torch's "
+                "checkpoint, pass use_reentrant=False.",
             )
         with swapped(self.learn, loss_grad=self._loss):
             FinalGradients(self._parameters(), use).run(self._loss, go_backward, is_early=not hidden)
@@ -145,6 +146,7 @@ class Stepper:
             self.warnings.given.pop("half an update", None)  # it is said every time
             self.warnings.once(
                 "half an update",
-                f"The fit stopped in the middle of an update: {len(moved)} of {len(named)} parameters have had their "
-                f"step, from {moved[0]} on, and the others have not. For whole updates only, load a checkpoint.",
+                f"The fit stopped in the middle of an update: {len(moved)} of {len(named)} parameters were updated, "
+                f"from {moved[0]} on, and the rest were not. For consistent weights, load a checkpoint with "
+                "learn.load(name).",
             )

@@ -69,7 +69,7 @@ class Sequences:
         tokens = [part for part in self._parts if part.is_tokens and part.tensor.shape[1]]
         if not tokens:
             raise ValueError(
-                "pad_idx needs token ids of shape (samples, length), and the batch has none. Leave it out."
+                "pad_idx needs token ids of shape (samples, length), but the batch has none. Leave pad_idx out."
             )
         shortest: dict[int, int] = {}  # for each length, that of the sequence which it belongs to
         for length in sorted({part.tensor.shape[1] for part in tokens}):

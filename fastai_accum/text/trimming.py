@@ -81,7 +81,7 @@ class Trimming(Grouping):
         "Longest first, so that running out of memory comes early. None if nothing can be cut."
         whole, is_safe = large.whole, self.is_safe
         if large.split:
-            self.set_aside("its batches are cut by their documents or images")
+            self.set_aside("its batches are split by their documents or images")
         if not whole.samples or large.split:
             return None
         large.sequences = sequences = Sequences(whole)
@@ -130,7 +130,7 @@ class Trimming(Grouping):
             if sequences is None or not is_cut or is_out_of_memory(error) or isinstance(error, CannotSplit):
                 raise
             for index in range(len(sequences.lengths)):
-                self._give_up(sequences, index, f"it raised {type(error).__name__} on a batch that was cut")
+                self._give_up(sequences, index, f"it raised {type(error).__name__} when the padding was trimmed")
             raise Redo from None
 
     def confirm(
@@ -247,8 +247,8 @@ class Trimming(Grouping):
     def set_aside(self, reason: str) -> None:
         self.runner.warnings.once(
             "padding",
-            f"pad_idx is set aside for this model, because {reason}. The update is unchanged, but no time is saved. "
-            "Mask the padding in the model and ignore it in the loss, or leave pad_idx out.",
+            f"pad_idx is ignored for this model, because {reason}. The updates are not affected, but no time is "
+            "saved. Mask the padding in the model and set the loss's ignore_index, or leave pad_idx out.",
         )
 
 # %% ../../nbs/text/01_trimming.ipynb #383fab5a

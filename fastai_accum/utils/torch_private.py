@@ -233,8 +233,8 @@ def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:
     "Each hook of a `DistributedDataParallel`, with its state."
     if not hasattr(wrapper, "_comm_hooks"):
         raise ValueError(
-            f"torch {torch.__version__} does not tell a DistributedDataParallel's communication hooks, so they would "
-            "be lost. Upgrade fastai_accum, or use an earlier torch."
+            f"A DistributedDataParallel's communication hooks cannot be read in torch {torch.__version__}, so they "
+            "would be lost. Upgrade fastai_accum, or use an earlier torch."
         )
     return list(wrapper._comm_hooks)
 

@@ -176,7 +176,7 @@ def test_a_derivative_in_the_loss(bs, make):
 
     x = randn(32, 5)
     gap, messages = said(accumulation_error, Wired(forward, net=mlp(1)), (x, x), loss, make(), bs)
-    assert gap < EXACT and all("could not be proved" in each for each in messages)
+    assert gap < EXACT and all("may not add up" in each for each in messages)
 
 
 @pytest.mark.parametrize("event", ["before_step", "after_batch"])

@@ -48,12 +48,18 @@ def each(pred, y):
 
 
 ROUTES = {
-    "stock": (nn.CrossEntropyLoss(weight=WEIGHT), "one-pass route, proved"),
-    "sum by len": (lambda pred, y: each(pred, y).sum() / len(y), "one-pass route, proved"),
-    "guarded mask": (lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3), "one-pass route, proved"),
+    "stock": (nn.CrossEntropyLoss(weight=WEIGHT), "runs once, since .* sums"),
+    "sum by len": (lambda pred, y: each(pred, y).sum() / len(y), "runs once, since .* sums"),
+    "guarded mask": (
+        lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3),
+        "runs once, since .* sums",
+    ),
     "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "general route.*`einsum`"),
-    "root": (rmse, "general route.*`sqrt` is applied after the reduction"),
-    "softmax over samples": (lambda pred, y: F.cross_entropy(pred.softmax(0), y), "general route.*across the samples"),
+    "root": (rmse, "general route.*`sqrt` is applied after the sum"),
+    "softmax over samples": (
+        lambda pred, y: F.cross_entropy(pred.softmax(0), y),
+        "general route.*along the batch dimension",
+    ),
 }
 
 

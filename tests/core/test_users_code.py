@@ -103,7 +103,9 @@ def test_mixing_around_a_loss_of_ones_own_is_proved(mix):
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(32, 1, 4, 4), torch.randint(3, (32,)))
     verdicts = Watch("before_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
     learner(model, data, 8, Loss(), [AccumulateGradients(16), mix(), verdicts]).fit(1)
-    assert len(verdicts.seen) == 2 and all("proved" in verdict for verdict in verdicts.seen)
+    assert len(verdicts.seen) == 2 and all(
+        "runs once, since the loss is made of sums" in verdict for verdict in verdicts.seen
+    )
 
 
 class Averaging(Callback):

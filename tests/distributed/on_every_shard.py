@@ -418,7 +418,7 @@ def test_what_cannot_work_is_refused():
     def new(*cbs, model=None):
         return learner(model or Net(), classes(), 6, F.cross_entropy, cbs)
 
-    for callback, name in [(MicroBatch(), "finds its own size"), (MicroBatch(2, pad_idx=0), "pad_idx")]:
+    for callback, name in [(MicroBatch(), "automatic micro-batch size"), (MicroBatch(2, pad_idx=0), "pad_idx")]:
         with refuses("needs the whole model", name):
             new(callback).to_sharded().fit(1)
     for name in "check_accumulation", "memory_report", "bs_find", "per_sample_grads":
@@ -430,7 +430,7 @@ def test_what_cannot_work_is_refused():
         (ours := new(model=nn.Sequential(Net(), Tempered()))).to_sharded()
     assert not any(isinstance(each, DTensor) for each in ours.model.parameters())
     fully_shard((ours := new(MicroBatch(2))).model.blocks[0], mesh=init_device_mesh("cpu", (WORLD,)))
-    with refuses("unsupported", "not on the whole of it last,"):
+    with refuses("unsupported", "without a final fully_shard(model),"):
         ours.fit(1)
     (ours := new()).dls.train = torch.utils.data.DataLoader(range(9), batch_sampler=[[0], [1, 2]])
     with refuses("cannot share"):

@@ -279,7 +279,7 @@ def test_checkpoints_leave_the_models_own_loss_proved(name):
     model, items = task(name, 8)
     verdicts = Watch("after_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
     ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.layer*.0"), verdicts]).fit(1)
-    assert "one-pass route, proved" in verdicts.seen[0]
+    assert "runs once, since the loss is made of sums" in verdicts.seen[0]
 
 
 def test_the_least_budget_covers_the_sample_with_the_most_targets():

@@ -204,7 +204,7 @@ def test_what_reads_the_logits_gets_them_and_is_named(finish, loss):
     model = Words(finish, tied=True)
     (ours, reference), messages = said(chunked_pair, model, text(), loss, WAYS["alone"])
     assert error(ours, reference, model) < EXACT
-    assert len(messages) == 1 and "ChunkOutputLayer steps aside" in messages[0]
+    assert len(messages) == 1 and "ChunkOutputLayer saves no memory" in messages[0]
 
 
 def test_the_general_route_splits_what_lies_before_the_layer():

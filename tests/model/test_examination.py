@@ -79,7 +79,7 @@ def test_a_model_that_returns_only_its_loss():
     setup = setup_of(Wired(forward, body=mlp(4), head=nn.Linear(4, 3)), lambda loss, y: loss, n_inp=2)
     setup.items = [(x, y, y) for x, y in setup.items]
     assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
-    assert "meet inside the model" in said(setup.trained, 4, AccumulateGradients(WINDOW))[1][0]
+    assert "affect each other inside the model" in said(setup.trained, 4, AccumulateGradients(WINDOW))[1][0]
 
 
 @pytest.mark.parametrize("how", ["flag", "number", "hook", "layer", "mode"])
@@ -129,7 +129,7 @@ def test_a_model_that_is_unchanged_is_examined_once():
 def test_noise_is_not_taken_for_mixing_and_does_not_hide_it(noise):
     assert not said(around(Mixed(lambda h: h + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
     [message] = said(around(Mixed(lambda h: centred(h) + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
-    assert "Samples meet inside middle" in message
+    assert "Samples affect each other inside middle" in message
 
 
 def test_the_examination_leaves_no_trace():

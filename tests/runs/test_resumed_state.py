@@ -278,7 +278,7 @@ def test_a_finished_script_is_not_trained_again_and_sees_each_fits_weights(tmp_p
 
     between = []
     (first, updates), (second, none) = (run(simple, train, tmp_path) for _ in range(2))
-    assert (updates, none) == (15, 0) and capsys.readouterr().out.count("is not trained again") == 3
+    assert (updates, none) == (15, 0) and capsys.readouterr().out.count("so it is skipped") == 3
     assert_same(first, second)
     torch.testing.assert_close(between[:3], between[3:], rtol=0, atol=0)
 

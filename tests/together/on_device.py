@@ -474,7 +474,7 @@ def test_tf32_is_rounding_but_hides_no_real_error(rounded, on_device, stand_in):
     stand_in.BACKEND.in_tf32, model, data = getattr(stand_in, rounded), cnn(nn.Identity), images(30)
     plain, mixed = learn(0).check_accumulation(), learn(0.2).check_accumulation()
     assert plain.exact and plain.error > 1e-5 and "TF32" in repr(plain)
-    assert not mixed.exact and mixed.error < 3e-2 and "meet inside" in mixed.causes[0]
+    assert not mixed.exact and mixed.error < 3e-2 and "affect each other inside" in mixed.causes[0]
     with warns("samples meet"):
         learn(0.02).fit(1)
 

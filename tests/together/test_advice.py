@@ -147,7 +147,7 @@ CASES = {
         "leave pad_idx out",
         split,
     ),
-    "no tokens": (plain, lambda: split(pad_idx=0), "Leave it out", split),
+    "no tokens": (plain, lambda: split(pad_idx=0), "Leave pad_idx out", split),
     "mean divided twice": (
         plain,
         lambda: gather(n_samples=WINDOW, rescale="samples"),

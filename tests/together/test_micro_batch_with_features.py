@@ -93,7 +93,7 @@ def test_bad_arguments(arguments, cause):
 @pytest.mark.parametrize(
     "batch, cbs, cause",
     [
-        ((randn(9, 5), torch.zeros(8).long()), [MicroBatch(4)], r"disagree in length.*8 samples.*\(9, 5\)"),
+        ((randn(9, 5), torch.zeros(8).long()), [MicroBatch(4)], r"cannot be split.*8 samples.*\(9, 5\)"),
         (classes(8), [MicroBatch(4), AccumulateGradients(n_batches=2)], "Two callbacks"),
         (classes(8), [MicroBatch(4, pad_idx=0)], "needs token ids"),
     ],

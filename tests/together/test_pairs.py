@@ -186,7 +186,7 @@ def fit_then_predict(learn):
 
 @pytest.mark.parametrize("ours_name", OURS)
 @pytest.mark.parametrize("name", THEIRS)
-@pytest.mark.filterwarnings("ignore:ChunkOutputLayer steps aside, because std")  # ActivationStats reads every layer
+@pytest.mark.filterwarnings("ignore:ChunkOutputLayer saves no memory, because std")  # from ActivationStats
 def test_with_fastai(name, ours_name):
     case = Case([ours_name], torch.float32 if name in IN_FLOAT32 else torch.float64)
     case.model.is_recurrent, works = name.startswith("RNN"), THEIR_PAIRS[name, ours_name]

@@ -54,7 +54,7 @@ def test_a_codebook_that_is_a_parameter(keeps):
     setup = vq_vae(keeps)
     gap, rows = setup.error(WINDOW, MicroBatch(3))
     assert gap < EXACT and rows == 3
-    assert "quantise.codes moves with the data" in said(setup.trained, 2, AccumulateGradients(WINDOW))[1][0]
+    assert "quantise.codes is updated from the data" in said(setup.trained, 2, AccumulateGradients(WINDOW))[1][0]
 
 
 def test_preference_pairs_without_their_padding():

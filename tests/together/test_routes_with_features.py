@@ -46,7 +46,7 @@ def test_the_check_tells_the_route_and_why(name):
 def test_hugging_faces_own_loss_is_proved_under_checkpoints():
     ids, cbs = padded_ids(), [MicroBatch(4), CheckpointActivations("gpt.transformer.h")]
     check = learner(CausalLM(own_loss=True), (ids, ids), 16, lambda out, y: out.loss, cbs).check_accumulation()
-    assert check.exact and "proved" in check.route
+    assert check.exact and "runs once, since the loss is made of sums" in check.route
 
 
 @pytest.mark.parametrize("checkpoints", [[], [CheckpointActivations("body.0")]])
@@ -84,7 +84,7 @@ def test_outputs_too_large_to_hold_are_said_and_rescale_is_then_the_users_word()
         wide(unprovable, MicroBatch(memory="2MB")).fit(1)
     cbs = [MicroBatch(memory="2MB", rescale=lambda pred, y: (y > 0).sum())]
     assert accumulation_error(mlp(4000), classes(64), unprovable, cbs, 64, 64) < EXACT
-    assert "on the word of rescale" in wide(unprovable, *cbs).check_accumulation().route
+    assert "trusting rescale" in wide(unprovable, *cbs).check_accumulation().route
 
 
 class Tagger(nn.Module):
