@@ -1,12 +1,13 @@
 """Exact BatchNorm
 
-timm's pretrained ResNets after 12 updates on Fashion-MNIST, with batches of 32 in micro-batches of 4, under SGD. Time is
-that of the updates after a fit's first two, in passes: an update with stock BatchNorm and the same micro-batches is one.
+timm's pretrained ResNets after 12 updates on Fashion-MNIST, with batches of 32 in micro-batches of 4, under SGD. Time
+is that of the updates after a fit's first two, in passes. One pass is an update with stock BatchNorm and the same
+micro-batches.
 
-- *The least memory* is `AccumulateGradients(32)` with `AccumulateBatchNorm(exact=True)`. Its peak is the profiler's over
-  a fit of two updates, less the batch's inputs, against that of the same fit with stock BatchNorm.
-- *Half* is `MicroBatch(4)` with it, under `to_budget`. The budget is the weights, their gradients, and half of what else
-  the real batch needs. The peak is given against the real batch's, both without weights and gradients.
+- *The least memory* is `AccumulateGradients(32)` with `AccumulateBatchNorm(exact=True)`. Its peak is the profiler's
+  over a fit of two updates, less the batch's inputs, against that of the same fit with stock BatchNorm.
+- *Half* is `MicroBatch(4)` with it, under `to_budget`. The budget is the weights, their gradients, and half of what
+  else the real batch needs. The peak is given against the real batch's, both without weights and gradients.
 - The error is that of one update's gradient against the real batch's, in float64.
 """
 

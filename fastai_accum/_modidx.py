@@ -4257,6 +4257,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.has_output_hook': ( 'utils/torch_private.html#has_output_hook',
                                                                                                         'fastai_accum/utils/torch_private.py'),
+                                                  'fastai_accum.utils.torch_private.has_own_dispatch': ( 'utils/torch_private.html#has_own_dispatch',
+                                                                                                         'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.hook_registries': ( 'utils/torch_private.html#hook_registries',
                                                                                                         'fastai_accum/utils/torch_private.py'),
                                                   'fastai_accum.utils.torch_private.is_checkpointed_below': ( 'utils/torch_private.html#is_checkpointed_below',

@@ -18,7 +18,12 @@ from torch import Tensor
 from ..utils.meter import operands
 from ..utils.nests import leaves_in, map_leaves, map_tensors
 from ..utils.snapshot import RandomState
-from ..utils.torch_private import DisableTorchFunction, TorchDispatchMode, written_arguments
+from fastai_accum.utils.torch_private import (
+    DisableTorchFunction,
+    TorchDispatchMode,
+    has_own_dispatch,
+    written_arguments,
+)
 
 # %% ../../nbs/batchnorm/03_program.ipynb #101483ca
 class Read:
@@ -89,8 +94,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self.is_sound &= self._is_paused or not (types or func.namespace not in ("aten", "prim", "profiler"))
         if self._is_paused or not self.is_sound:
+            return func(*args, **kwargs)
+        if func.namespace not in ("aten", "prim", "profiler") or any(map(has_own_dispatch, types)):
+            self.is_sound = False
             return func(*args, **kwargs)
         random_state = RandomState() if torch.Tag.nondeterministic_seeded in func.tags else None
         result = func(*args, **kwargs)
@@ -153,7 +160,7 @@ class Program:
         self.sites, self.places = [self.operations[place].function for place in layers], list[int]()
         for start, stop in zip([-1, *layers], [*layers, end], strict=True):
             self.places += min(range(stop, start, -1), key=lambda place: self.bytes_in(live[place])), stop, stop + 1
-        del self.places[-1]
+        self.places = [0, *self.places[1:-1]]
         self.live = [live[place] for place in self.places]
         made = [0, *accumulate(self.bytes_in(each.results) * _is_new(each) for each in self.operations)]
         self.made_before = [made[place] for place in self.places]

@@ -72,7 +72,7 @@ def allowance(runner: Runner, activations: float) -> float:
 
 # %% ../../nbs/core/10_general.ipynb #003a9ec2
 def staying_whole(reason: str) -> str:
-    return f"your code is to see each batch whole, since {reason}"
+    return f"your loss or a callback has side effects ({reason})"
 
 # %% ../../nbs/core/10_general.ipynb #d94872a0
 def _watch(runner: Runner, reading: Reading) -> None:
@@ -90,11 +90,11 @@ def _watch(runner: Runner, reading: Reading) -> None:
         return
     reason = reading.reason_to_stay_whole and staying_whole(reading.reason_to_stay_whole)
     if not reason and (reading.trace.escapes or reading.is_cancelled):
-        reason = "your code may decide by values of the batch"
+        reason = "your code may branch on values in the batch"
     if not reason and (gap := prove(runner, reading, traced).gap or cast(Proof, reading.own_proof).gap):
         reason = gap.reason
     if not reason and runner.splitter.state.size == 1 and runner.counts.is_in_doubt(Outline(tape)):
-        reason = "single samples do not show which of the loss's numbers are counts"
+        reason = "micro-batches of one sample do not show what the loss divides by"
     router.choose(reason)
 
 # %% ../../nbs/core/10_general.ipynb #c8b8074c
@@ -128,7 +128,8 @@ class General(Window):
             batchnorm.begin_window(1)
             with splitter.within(is_paused=True):
                 return self._run(batch)
-        runner.note(verdict=f"The general route, which needs no proof: {runner.route.general}.")
+        why = runner.route.general
+        runner.note(verdict=f"Each micro-batch runs twice, so that the loss sees the whole batch: {why}.")
         if runner.replicas.count > 1 or batchnorm.needs_replay:
             self.hooks = HeldHooks(self.parameters)
 

@@ -209,7 +209,7 @@ class OnePass(Window):
         batchnorm = self.runner.batchnorm
         self._why_no_replay = why
         if self._settles:
-            self.evidence.give_up(f"BatchNorm needs further passes, and the loss cannot be played again, since {why}")
+            self.evidence.give_up(f"BatchNorm needs further passes, and the loss cannot be recomputed, since {why}")
         is_behind = self._kept and not (self._pass.goes_backward and batchnorm.kind is Pass.FULL)
         self._settles = self._estimates = False
         self._pass.goes_backward = True
@@ -290,7 +290,7 @@ class OnePass(Window):
             self._replay({}, proves_again=True)
             weights = self._pass.weights
         elif is_revised:
-            self.evidence.give_up("a number that looked like a count was none, or the other way round")
+            self.evidence.give_up("a constant in the loss was mistaken for a count of samples, or the reverse")
         checked = self.evidence.conclude(replicas)
         runner.note(verdict=self.evidence.verdict)
         self._casts = None
@@ -311,7 +311,7 @@ class OnePass(Window):
         self._is_uneven = len(totals) > 1 and any(replicas.exchange(not weights.correction(totals, self._is_shared)[1]))
         if self._is_uneven and self._why_no_replay:
             self.evidence.give_up(
-                f"its terms need another pass, and it cannot be played again, since {self._why_no_replay}"
+                f"the loss's terms need another pass, and it cannot be recomputed, since {self._why_no_replay}"
             )
         if (
             not all(can_replay_all)
@@ -378,7 +378,7 @@ class OnePass(Window):
         if not fits_every_term and not self._why_no_replay and "loss" not in self.runner.warnings.given:
             self.runner.warnings.once(
                 "late term",
-                "The loss gained a term in the middle of a window, so that one update weighs its terms only roughly. "
+                "The loss gained a term between two micro-batches, so that one update weighs its terms only roughly. "
                 f"Start the term by learn.train_iter, which counts updates, or {self.runner.route.remedy}.",
             )
         return correction

@@ -59,8 +59,10 @@ class Examination:
     @property
     def obstacle(self) -> str | None:
         "Why micro-batches would give another result."
-        if self.meeting or self.state:
-            return f"samples meet inside {self.meeting}" if self.meeting else f"{self.state} moves with the data"
+        if self.meeting:
+            return f"samples affect each other inside {self.meeting}"
+        if self.state:
+            return f"{self.state} is updated from the data"
         if self.is_uneven:
             return "the size of its output depends on all the samples"
         if self.picks_rows:

@@ -7,12 +7,12 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'dispatch_modes', 'tree_leaves', 't
            'no_torch_function', 'multiply_all', 'zero_all', 'legacy_reduction', 'next_graph_number', 'backward_pass_id',
            'backward_fills_grad', 'make_wrapper', 'without_python_dispatch', 'DisableTorchFunctionSubclass',
            'innermost_mode', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'add_all', 'subtract_all', 'negated', 'graph_number',
-           'function_of', 'unfolds_patches', 'only_makes_tensors', 'written_arguments', 'named_arguments',
-           'python_kernel', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work', 'version', 'is_in_place',
-           'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled',
-           'hook_registries', 'has_output_hook', 'has_backward_hook', 'registries', 'all_modules', 'all_parameters',
-           'module_settings', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks', 'with_gradient_hooks',
-           'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
+           'function_of', 'unfolds_patches', 'only_makes_tensors', 'written_arguments', 'has_own_dispatch',
+           'named_arguments', 'python_kernel', 'is_transforming', 'is_checkpointed_below', 'compiler_at_work',
+           'version', 'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call',
+           'is_compiled', 'hook_registries', 'has_output_hook', 'has_backward_hook', 'registries', 'all_modules',
+           'all_parameters', 'module_settings', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks',
+           'with_gradient_hooks', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
@@ -77,6 +77,11 @@ def written_arguments(operation: Any) -> list[tuple[int, str]]:
     "The places and names of those that a dispatched operation changes."
     declared = enumerate(operation._schema.arguments)
     return [(index, each.name) for index, each in declared if each.alias_info and each.alias_info.is_write]
+
+
+def has_own_dispatch(cls: Any) -> bool:
+    "Whether a class of tensors carries out torch's operations itself."
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

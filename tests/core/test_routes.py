@@ -54,11 +54,11 @@ ROUTES = {
         lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3),
         "runs once, since .* sums",
     ),
-    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "general route.*`einsum`"),
-    "root": (rmse, "general route.*`sqrt` is applied after the sum"),
+    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "runs twice.*`einsum`"),
+    "root": (rmse, "runs twice.*`sqrt` is applied after the sum"),
     "softmax over samples": (
         lambda pred, y: F.cross_entropy(pred.softmax(0), y),
-        "general route.*along the batch dimension",
+        "runs twice.*along the batch dimension",
     ),
 }
 

@@ -47,7 +47,9 @@ def test_the_largest_parts_are_found():
     model = Wired(lambda m, x: m.blocks[2](m.blocks[1](m.blocks[0](m.body(x)))), body=mlp(4), blocks=blocks)
     check = setup_of(model).learner(WINDOW, MicroBatch(3)).check_accumulation()
     assert check.exact
-    assert check.route.endswith("samples meet inside blocks.1.1 (Mixed). Split: body, blocks.0, blocks.1.0, blocks.2.")
+    assert check.route.endswith(
+        "samples affect each other inside blocks.1.1 (Mixed). Split: body, blocks.0, blocks.1.0, blocks.2."
+    )
 
 
 def test_the_noise_scale_says_that_it_has_no_estimate():
