@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
-from common import loader, quiet_learner
+from common import loader, quiet_learner, table
 from fastai.vision.all import Adam, CrossEntropyLossFlat, DiceMulti, GradientAccumulation
 from models import fashion_mnist
 from torch import Tensor, nn

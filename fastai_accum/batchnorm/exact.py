@@ -7,7 +7,7 @@ __all__ = ['Forecast', 'ExactBatchNorm', 'solving']
 
 # %% ../../nbs/batchnorm/07_exact.ipynb #ef8d9e45
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -20,10 +20,11 @@ from .schedule import Schedule, schedule
 from .solver import Solver, gradient_bytes
 from ..core.loop import Loop
 from ..core.runner import Runner
-from ..model.norms import Pass
+from ..model.norms import Pass, uses_batch_statistics
 from ..utils.attributes import swapped
-from ..utils.meter import is_out_of_memory, may_fail, operands
+from ..utils.meter import may_fail, operands
 from ..utils.nests import tensors_in
+from ..utils.sizes import bytes_in
 from ..utils.trials import IN_TRIAL
 
 # %% ../../nbs/batchnorm/07_exact.ipynb #33fa08ce
@@ -34,19 +35,26 @@ class Forecast(NamedTuple):
     extra_bytes: float  # beyond the peak of that
 
 
+_FORWARD = 0.4
+
+
 def _passes(plan: Schedule | None, layers: int) -> float:
     repeated = min(2 * layers + 1, 4 + layers / 4.5)
     if plan is None:
         return repeated
-    return (1 + plan.work) / 3 + (1 if plan.backward else 0.8 * repeated)
+    return _FORWARD * (1 + plan.work) + (1 if plan.backward else 0.7 * repeated)
 
 
 class ExactBatchNorm(WindowBatchNorm):
     "Records a window's first pass, and has a `Solver` find the statistics for its last."
 
     runner: Runner | None = None  # during a fit
+    _budget: Callable[[], float | None]
+    _programs: Mapping[int, Program | None] = {}  # of the window's first pass
+    _is_forecasting = False
+    _of_trial: Program | None = None
     _solver: Solver | None = None
-    _usable = 1.0  # of the room that is used, which is less once that has run out
+    _usable = 1.0  # of the room that is used, which is less after a failure, since that may be for memory
 
     @contextmanager
     def following(self, loop: Loop) -> Iterator[None]:
@@ -62,7 +70,9 @@ class ExactBatchNorm(WindowBatchNorm):
 
     def clear(self) -> None:
         self._stop_solving()
-        self._programs: dict[int, Program | None] = {}
+        if self._programs and self._is_forecasting:
+            self._of_trial = next(iter(self._usable_programs().values()), None)
+        self._programs = {}
         super().clear()
 
     def _stop_solving(self) -> None:
@@ -75,46 +85,64 @@ class ExactBatchNorm(WindowBatchNorm):
         if runner is None or index is None or IN_TRIAL.get() or self.position.scope or self.replicas.count > 1:
             return call(xb)
         if self._solver and self.kind is Pass.SWEEP:
-            return self._solver.output(index)
-        if self.settling.count > 1 or not (self.kind is Pass.FORWARD or runner.is_trial) or not self.needs_replay:
+            with self._giving_up_on_error():
+                return self._solver.output(index)
+        is_replayed = self.kind is Pass.FORWARD or self._is_forecasting
+        if self.settling.count > 1 or not (is_replayed and self.needs_replay):
             return call(xb)
         recorder = Recorder()
         with torch.compiler.set_stance("force_eager"), swapped(self.position, recorder=recorder), recorder:
             output = call(xb)
-        self._programs[index] = program = recorder.program(output)
         # The gradient of a loss within the model does not come through its outputs.
-        if program and (runner.findings.needs_trace or not all(each.ndim for each in tensors_in(output))):
-            program.output = None
-        if program and runner.is_trial:
-            self.trial = program
+        has_loss = runner.findings.needs_trace or not all(each.ndim for each in tensors_in(output))
+        is_copied = runner.route.is_general or runner.findings.changes_inputs
+        program = recorder.program(None if has_loss else output, bytes_in(tensors_in(xb)) * bool(is_copied))
+        self._programs = {**self._programs, index: program}
         return output
+
+    def _usable_programs(self) -> dict[int, Program]:
+        "None at all, unless every micro-batch has one, and each calls all the layers in the same order."
+        sites = self.settling_sites()
+        found = {index: self._programs.get(index) for index in sorted({i for site in sites for i in site.rows})}
+        programs = {index: each for index, each in found.items() if each and set(each.sites) == set(sites)}
+        forms = {(*each.sites, each.output is None) for each in programs.values()}
+        return programs if len(programs) == len(found) and len(forms) == 1 else {}
 
     def _schedule(self, program: Program, micro_batches: float, budget: float | None) -> Schedule | None:
         "None if repeated passes are likely to be quicker."
         assert self.runner is not None
-        is_general = self.runner.route.is_general
-        room = max(program.saved_bytes, (budget or 0) - _scratch(program)) + gradient_bytes(self.runner.learn.model)
-        plan = schedule(program, micro_batches, self._usable * room, starts_again=is_general)
+        left = 0.95 * (budget or 0) - _scratch(program) - micro_batches * self.bytes_per_micro_batch
+        room = max(program.saved_bytes, left) + gradient_bytes(self.runner.learn.model)
+        room = self._usable * room - micro_batches * program.copied_bytes
+        plan = schedule(program, micro_batches, room, starts_again=self.runner.route.is_general)
         return plan if _passes(plan, len(program.sites)) < _passes(None, len(program.sites)) else None
 
-    def forecast(self, micro_batches: float, budget: float) -> Forecast:
-        "From the latest trial of one micro-batch. `budget` is the room for its work."
-        program, runner = vars(self).get("trial"), self.runner
-        if program is None or runner is None:
-            return Forecast(_passes(None, len(self.normalising)), 0)
-        plan = self._schedule(program, micro_batches, budget)
-        free = program.saved_bytes + gradient_bytes(runner.learn.model)
-        return Forecast(_passes(plan, len(program.sites)), max(0, plan.peak - free) if plan else 0)
+    def forecasting(self) -> AbstractContextManager[None]:
+        "Wrap a trial of one pass, to have it recorded."
+        self._of_trial = None
+        return swapped(self, _is_forecasting=True)
+
+    def forecast(self, micro_batches: float, budget: float, is_alone: bool) -> Forecast:
+        "From that trial. `budget` is the room for a batch's work."
+        assert self.runner is not None
+        program = self._of_trial if is_alone else None
+        if program is None or (plan := self._schedule(program, micro_batches, budget)) is None:
+            return Forecast(_passes(None, len(list(filter(uses_batch_statistics, self.normalising)))), 0)
+        free = program.saved_bytes + gradient_bytes(self.runner.learn.model)
+        return Forecast(_passes(plan, len(program.sites)), max(0, plan.peak - free))
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        "Whole passes can go on from wherever the solver has stopped."
+        with may_fail(even_for_memory=True) as failure:
+            yield
+        if failure.name:
+            self._usable /= 2
+            self._stop_solving()
 
     def begin_pass(self, loss_scale: Tensor | float) -> None:
-        try:
-            with may_fail() as failure:
-                self._solve()
-            is_failed = bool(failure.name)
-        except (RuntimeError, MemoryError) as error:
-            self._usable, is_failed = self._usable / 2, is_out_of_memory(error)
-        if is_failed:
-            self._stop_solving()
+        with self._giving_up_on_error():
+            self._solve()
         super().begin_pass(loss_scale)
 
     def _solve(self) -> None:
@@ -123,20 +151,14 @@ class ExactBatchNorm(WindowBatchNorm):
         elif self._solver and self.kind is Pass.FULL:
             self._solver.find_sums()
             self._stop_solving()
-            self.settling.expect([site for _, site in self._sites()])
+            self.settling.expect(self.settling_sites())
 
     def _find_moments(self) -> None:
         assert self.runner is not None
-        recorded, self._programs = self._programs, {}
-        indices = sorted({index for _, site in self._sites() for index in site.rows})
-        programs = {index: program for index in indices if (program := recorded.get(index))}
-        if not programs or len(programs) < len(indices) or (self.options.max_passes or math.inf) < 4:
+        programs, self._programs = self._usable_programs(), {}
+        if not programs or (self.options.max_passes or math.inf) < 4:
             return
         largest = max(programs.values(), key=lambda each: each.made_before[-1])
-        if any(
-            (each.sites, each.output is None) != (largest.sites, largest.output is None) for each in programs.values()
-        ):
-            return
         micro_batches = sum(each.made_before[-1] for each in programs.values()) / largest.made_before[-1]
         if (plan := self._schedule(largest, micro_batches, self._budget())) is None:
             return
@@ -147,7 +169,7 @@ class ExactBatchNorm(WindowBatchNorm):
         elif self.settling.waits_for_moments:  # the model runs next, and then the user's loss
             solver.release()
         self.settling.kind = Pass.FORWARD if self.settling.waits_for_moments else Pass.SWEEP
-        self.settling.expect([site for _, site in self._sites()])
+        self.settling.expect(self.settling_sites())
 
     def wants_another_pass(self, dtype: Any) -> bool:
         was_forward, goes_on = self.kind is Pass.FORWARD, super().wants_another_pass(dtype)

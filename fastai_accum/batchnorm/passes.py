@@ -74,8 +74,10 @@ class WindowBatchNorm(Norms):
             self._undo.enter_context(swapped(layer, _statistics=self.layers[layer]))
         super()._adopt_layer(layer)
 
-    def _stock_message(self, layers: dict[str, BatchNorm], samples: int) -> str:
-        return left_alone_message(layers) if self.options.converts else super()._stock_message(layers, samples)
+    def _stock_message(self, layers: dict[str, BatchNorm], samples: int, take_rows: bool) -> str:
+        if self.options.converts:
+            return left_alone_message(layers)
+        return super()._stock_message(layers, samples, take_rows)
 
     def describe(self) -> dict[str, Any]:
         "The priors, by the name of their layer."
@@ -143,9 +145,15 @@ class WindowBatchNorm(Norms):
         assert self.position.anchor is not None
         sweep(outputs, seeds, [self.position.anchor, *inputs])
 
+    def _row_bytes(self) -> int:
+        return bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
+
     def table_bytes(self, with_priors: bool = True) -> int:
-        row = bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
-        return (ROWS_BEFORE_POOLING + 2 + 2 * with_priors) * row
+        return (ROWS_BEFORE_POOLING + 2 + 2 * with_priors) * self._row_bytes()
+
+    @property
+    def bytes_per_micro_batch(self) -> int:
+        return 2 * self._row_bytes() if self.needs_replay else 0
 
     def begin_window(self, micro_batches: float) -> None:
         super().begin_window(micro_batches)
@@ -211,9 +219,11 @@ class WindowBatchNorm(Norms):
         if not self.options.exact:
             return False
         self._share(1.0)
-        return self.settling.goes_on(
-            {site: layer.eps for layer, site in self._sites() if is_accumulating(layer)}, dtype
-        )
+        return self.settling.goes_on(self.settling_sites(), dtype)
+
+    def settling_sites(self) -> dict[Site, float]:
+        "With the `eps` of each."
+        return {site: layer.eps for layer, site in self._sites() if is_accumulating(layer)}
 
     def has_sites(self, scope: int) -> bool:
         return bool(self._sites(scope))

@@ -120,12 +120,13 @@ class Recorder(TorchDispatchMode):
         with DisableTorchFunction():
             self._add(site, (x, weight, bias, eps), {}, [y], is_layer=True)
 
-    def program(self, output: Any) -> "Program | None":
-        "Call while the pass's graph exists."
+    def program(self, output: Any, copied_bytes: int = 0) -> "Program | None":
+        "Call while the pass's graph exists. `copied_bytes` are those of inputs that only the program keeps alive."
         with DisableTorchFunction():
             nest = map_tensors(self.read, output) if self.is_sound else None
-        has_layers = any(each.is_layer for each in self.operations)
-        return Program(self.operations, self.sizes, nest, self.alive) if self.is_sound and has_layers else None
+        if not (self.is_sound and any(each.is_layer for each in self.operations)):
+            return None
+        return Program(self.operations, self.sizes, nest, self.alive, copied_bytes)
 
 # %% ../../nbs/batchnorm/03_program.ipynb #195d9b68
 Values = dict[int, Tensor]
@@ -144,9 +145,10 @@ def _needed(operations: list[Operation], outputs: Iterable[int]) -> list[Operati
 class Program:
     "The operations of one micro-batch that lead to a BatchNorm layer or to the `output`."
 
-    def __init__(self, operations: list[Operation], sizes: list[int], output: Any, saved_bytes: int) -> None:
+    def __init__(self, operations: list[Operation], sizes: list[int], output: Any, saved: int, copied: int) -> None:
         outputs = [each.number for each in leaves_in(output) if isinstance(each, Read)]
-        self.operations, self.sizes, self.saved_bytes = _needed(operations, outputs), sizes, saved_bytes
+        self.operations, self.sizes = _needed(operations, outputs), sizes
+        self.saved_bytes, self.copied_bytes = saved, copied
         # An object in it might hold activations out of sight.
         is_plain = all(isinstance(each, Read | int | float | str | None) for each in leaves_in(output))
         self.output = output if is_plain else None

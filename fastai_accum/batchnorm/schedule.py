@@ -66,7 +66,7 @@ class _Scheduler:
 
     def step(self, target: int, gradient: int = 0, next_gradient: int = 0) -> Step:
         program, start = self.program, max(cut for cut in self.held if cut <= target)
-        working = 2 * max(program.sizes)
+        working = 2.0 * max(program.sizes)
         if gradient:
             working += program.made_before[gradient] - program.made_before[target]
             working += max(self._bytes(gradient), self._bytes(next_gradient))

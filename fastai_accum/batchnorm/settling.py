@@ -84,7 +84,7 @@ class Settling:
             self.kind = Pass.SWEEP
         return True
 
-    def expect(self, sites: list[Site]) -> None:
+    def expect(self, sites: dict[Site, float]) -> None:
         "Their numbers have been found in another way, and the next pass is to be compared with those."
         self._last, self._change = {site: (pool(site.rows.values()), site.sums) for site in sites}, math.inf
 

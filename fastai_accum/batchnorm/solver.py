@@ -112,6 +112,7 @@ class Solver:
 
     def output(self, index: int) -> Any:
         "What the model would return. A sweep leaves its gradients here."
+        assert self.position.anchor is not None
         self._lend()
         with self._running():
             values = self._advance(index, self.schedule.output)

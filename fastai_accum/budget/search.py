@@ -22,6 +22,7 @@ from fastcore.basics import noop
 from torch import nn
 
 from ..batch.rows import Batch
+from ..batchnorm.exact import ExactBatchNorm, Forecast
 from .sizing import BudgetSizing
 from ..core.attempts import MakeSizing, Sizing, Trial
 from ..core.callback import Setup, WindowCallback, loop_of
@@ -32,9 +33,9 @@ from ..core.verdict import Redo
 from ..loss.proof import Proofs
 from ..loss.stock import DEFAULT_IGNORE_INDEX
 from ..measure.dry_run import DryRun, StageOver
+from ..measure.held import bucket_bytes
 from ..measure.peaks import TRAINING, VALIDATION, Timeline, largest_fitting, raise_peaks
 from ..model.examination import Examination, Examinations
-from ..model.norms import batchnorm_layers
 from ..text.padding import Sequences, count_positions
 from ..text.trimming import Trimming
 from ..utils.devices import device_of
@@ -143,6 +144,26 @@ class _Searching(BudgetSizing):
         raise StageOver
 
 # %% ../../nbs/budget/01_search.ipynb #2eea97e4
+class _Run(NamedTuple):
+    "What a trial has shown."
+
+    timeline: Timeline
+    kept: float  # of the whole batch's predictions
+    seconds: float | None  # None if the meter has blurred them
+    exact: Forecast | None
+
+
+def _first_that_fits(run: Callable[[int], Timeline], budget: float, sizes: list[int]) -> int:
+    "From the largest down, for trials that are whole windows unless they are stopped."
+    failed = math.inf
+    for size in reversed(sizes):
+        if size <= 0.75 * failed or size == sizes[0]:
+            if max(run(size)) <= budget:
+                return size
+            failed = size
+    return 0
+
+
 FEW = 3  # samples; the times of sizes up to this are too close to tell a fixed cost from
 
 
@@ -154,9 +175,10 @@ class SizeSearch:
         shared: SearchRuns,
         callbacks: Sequence[Callback],
         budget: float,
-        least: int = 1,
+        least: float = 1,
         most: float = math.inf,
         times: Literal["never", "if open", "always"] = "never",  # "if open": unless the batch fits as it is
+        tries_whole: bool = True,
     ) -> None:
         self.shared, self.budget, self._least, self._most, self._times = shared, budget, least, most, times
         self.size = self.samples = 0  # no size, if nothing fits
@@ -164,8 +186,14 @@ class SizeSearch:
         self.peaks: dict[str, float] = {}  # by what they come from
         self.by_size: dict[int, float] = {}  # training's
         self.padding: tuple[int, list[float]] | None = None
+        self.rooms: dict[bool, float] = {}  # how many times its work fits, in training and in validation
+        self.batch_bytes: dict[bool, int] = {}  # likewise
+        self.exact: Forecast | None = None  # of BatchNorm's further passes
+        self.warnings: set[str] = set()  # their topics
+        self.runs_twice = False  # whether the model does, for the general route
         self._paces: list[Pace] = []  # of each stage of training
         self._backward_ended = 0.0
+        self._is_too_large = not tries_whole  # the whole batch
         shared.run(callbacks, partial(_Searching, search=self), self._go_backward, validates=True)
 
     @property
@@ -179,38 +207,68 @@ class SizeSearch:
 
     def try_stage(self, sizing: BudgetSizing, batch: Batch, trial: Trial) -> None:
         "At a stage's first batch."
-        is_training, runs, kept = sizing.runner.learn.training, dict[int, Timeline](), {0: 0.0}
+        runner, runs = sizing.runner, dict[int, _Run]()
 
         def run(size: int) -> Timeline:
             if size not in runs:
                 self.shared.on_trial(size)
-                runs[size], kept[size] = sizing.measure(trial, size), sizing.kept
-            return runs[size]
+                runs[size] = self._measure(sizing, trial, size, batch.samples)
+            return runs[size].timeline
 
-        route = sizing.runner.route
-        if is_unknown := is_training and sizing.runner.users_code and not route.is_needed and batch.samples > 1:
-            run(2)  # a loss that compares samples shows that, before it is given a single one
-        size = self._search(run, batch.samples) if is_training else self._search_validation(run, batch.samples)
-        if not size and is_unknown and self.shared.chooses_route and not sizing.runner.route.obstacle:
-            sizing.runner.router.need("the proof of the loss does not fit", in_validation_too=True)
-            raise Redo
-        after = sizing.memory.between_batches(batch, kept[size])
-        raise_peaks(self.peaks, {TRAINING if is_training else VALIDATION: max(runs[size or min(runs)]), **after})
-        if is_training:
-            self.size, self.samples, self.padding = size, batch.samples, likely_padding(batch)
-            self.by_size = {each: max(timeline) for each, timeline in sorted(runs.items()) if each <= size}
-            is_open = size < self.samples or self.padding
-            if self.fits and (self._times == "always" or (self._times == "if open" and is_open)):
-                self._paces.append(self._pace(sizing, trial))
+        is_training = runner.learn.training
+        size = self._search(run, runner, batch.samples) if is_training else self._search_validation(run, batch.samples)
+        found = runs[size or min(runs)]
+        peaks = {TRAINING if is_training else VALIDATION: max(found.timeline)}
+        raise_peaks(self.peaks, peaks := peaks | sizing.memory.between_batches(batch, found.kept if size else 0))
+        work = max(peaks.values()) - self.budget + sizing.room()
+        self.rooms[is_training] = min(self.rooms.get(is_training, math.inf), sizing.room() / max(1, work))
+        self.batch_bytes[is_training] = batch.nbytes
+        if not is_training:
+            return
+        self.size, self.samples, self.runs_twice = size, batch.samples, runner.route.is_needed and size < batch.samples
+        self.exact = max(filter(None, [self.exact, found.exact]), default=None)
+        self.warnings |= runner.warnings.given.keys()
+        self.padding = None if runner.batchnorm.has_stock_layers else likely_padding(batch)
+        if self.fits and self.padding:
+            run(min(2, size))
+        self.by_size = {each: max(one.timeline) for each, one in sorted(runs.items()) if each <= size}
+        is_open = size < self.samples or self.padding
+        if self.fits and (self._times == "always" or (self._times == "if open" and is_open)):
+            self._paces.append(self._pace(sizing, trial, found.seconds))
 
-    def _search(self, run: Callable[[int], Timeline], samples: int) -> int:
+    def _measure(self, sizing: BudgetSizing, trial: Trial, size: int, samples: int) -> _Run:
+        runner, start, examinations = sizing.runner, time.perf_counter(), self.shared.examinations.count
+        if isinstance(norms := runner.batchnorm, ExactBatchNorm) and norms.needs_replay and size < samples:
+            with norms.forecasting():
+                timeline = sizing.measure(trial, size)
+            exact = norms.forecast(samples / size, sizing.room(), is_alone=not bucket_bytes(self.shared.learn))
+            return _Run(timeline, sizing.kept, None, exact)
+        timeline = sizing.measure(trial, size)
+        seconds, measuring = self._backward_ended - start, sizing.usage.seconds
+        # An accelerator works while the meter does, and cuDNN's first call is slow.
+        is_fair = runner.device.type == "cpu" and self.shared.examinations.count == examinations
+        return _Run(timeline, sizing.kept, seconds - measuring if is_fair and 5 * measuring < seconds else None, None)
+
+    def _search(self, run: Callable[[int], Timeline], runner: Runner, samples: int) -> int:
         most = int(min(samples, self.size or self._most))  # a GAN's two steps share a size
-        if self.size and max(run(most)) <= self.budget:
-            return most
-        size = largest_fitting(run, self.budget, [*(n for n in even_sizes(samples) if self._least <= n < most), most])
-        # BatchNorm needs less for a whole batch than its parts forecast, and is exact only there.
-        may_be_whole = most <= 2 * size and batchnorm_layers(self.shared.learn.model)
-        return most if may_be_whole and max(run(most)) <= self.budget else size
+        # A trial that does not fit is stopped early, and one that does ends the search.
+        if self.size or (most == samples and not self._is_too_large):
+            if max(run(most)) <= self.budget:
+                return most
+            self._is_too_large = most == samples
+        sizes = [n for n in even_sizes(samples) if self._least <= n < most] + [most] * (most < samples)
+        if not sizes:
+            run(most)
+            return 0
+        if runner.route.is_needed:
+            return _first_that_fits(run, self.budget, sizes)
+        if is_unknown := bool(runner.users_code) and samples > 2:
+            run(2)  # a loss that compares samples shows that, before it is given a single one
+        size = largest_fitting(run, self.budget, sizes)
+        if not size and is_unknown and self.shared.chooses_route and not runner.route.obstacle:
+            runner.router.need("the proof of the loss does not fit", in_validation_too=True)
+            raise Redo
+        return size
 
     def _search_validation(self, run: Callable[[int], Timeline], samples: int) -> int:
         "As the fit will, it starts from training's size, unless that was the whole batch."
@@ -221,7 +279,7 @@ class SizeSearch:
         stock(twin, BACKWARD)()
         self._backward_ended = _now(device_of(twin.model))
 
-    def _pace(self, sizing: BudgetSizing, trial: Trial) -> Pace:
+    def _pace(self, sizing: BudgetSizing, trial: Trial, known: float | None) -> Pace:
         def seconds(size: int) -> float:
             self.shared.on_trial(size)
             with sizing.with_gradients():
@@ -229,8 +287,8 @@ class SizeSearch:
                 trial(size)
             return max(0.0, self._backward_ended - start)
 
-        size, at_size = self.size, seconds(self.size)
-        if sizing.runner.route.is_general:  # its trials are whole windows
+        size, at_size = self.size, known or seconds(self.size)
+        if self.runs_twice or (size == self.samples and not self.padding):  # the trial was a whole window
             return Pace(0, at_size / self.samples)
         if size <= FEW:
             return Pace(0, at_size / size)

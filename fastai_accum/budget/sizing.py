@@ -69,17 +69,18 @@ class BudgetSizing(AutoSizing):
         planned: float | None = None,
         user: Learner | None = None,
         loading: Mapping[bool, LoadingCost] | None = None,  # as it will be measured, in training and in validation
+        is_safe: Callable[[Batch], bool] = lambda _: False,  # whether a batch is sure to fit at the planned size
     ) -> None:
         super().__init__()
         learn, is_training = runner.learn, runner.learn.training
         found = loading_cost(learn.dl, runner.device) if is_dry_run(learn) else LoadingCost()
-        self.runner, self.budget = runner, budget
+        self.runner, self.budget, self._is_safe = runner, budget, is_safe
         self.memory = HeldMemory(learn, lambda: (loading or {}).get(is_training, found), user)
         self._allowed, self._needs_trials = planned or math.inf, planned is None
         self._watched: dict[Hashable, float] = {}  # the largest batch of each kind, in bytes
-        self._held = 0  # with the latest batch
+        self._held = self._samples = 0  # with the latest batch
         self._failures = 0  # in a row
-        self._usage = Usage()
+        self.usage = Usage()  # of the latest trial
         self.kept = 0.0  # the whole batch's predictions, by the latest trial
         self._is_lifted = False  # the ceiling, for a window that holds too much of the whole batch at any size
 
@@ -88,18 +89,20 @@ class BudgetSizing(AutoSizing):
 
     def measure(self, trial: Trial, size: int) -> Timeline:
         "Run a `trial` under the ceiling. It meets the gradients, as all but a fit's first micro-batch do."
-        if self.room() <= 0:
+        statistics = self.runner.batchnorm.bytes_per_micro_batch * math.ceil(self._samples / size)
+        held, room = self._held + statistics * (size < self._samples), self.room()
+        if room <= 0:
             return [math.inf]
-        with self.with_gradients(), measure_memory(self.memory.device, True, self.room() / MARGIN) as usage:
-            self._usage = usage
+        with self.with_gradients(), measure_memory(self.memory.device, True, room / MARGIN) as usage:
+            self.usage = usage
             self.kept = trial(size)
         kept = 0 if self._is_lifted and self.kept < math.inf else self.kept
-        return [*timeline_of(usage, self._held + kept), self._held + 2 * MARGIN * kept]  # joining them takes a copy
+        return [*timeline_of(usage, held + kept), held + 2 * MARGIN * kept]  # joining them takes a copy
 
     @property
     def reached(self) -> float:
         "By the latest trial, even if that found another route and did not finish."
-        return max(timeline_of(self._usage, self._held))
+        return max(timeline_of(self.usage, self._held))
 
     @contextmanager
     def with_gradients(self) -> Iterator[None]:
@@ -114,6 +117,7 @@ class BudgetSizing(AutoSizing):
 
     def take_stock(self, batch: Batch) -> None:
         self.memory.collect_garbage()
+        self._samples = batch.samples
         self._held = self.memory.resident() + self.memory.batch(batch) + self.runner.batchnorm.table_bytes()
 
     def choose(self, batch: Batch, trial: Trial) -> int:
@@ -144,7 +148,8 @@ class BudgetSizing(AutoSizing):
         to_come += self.runner.batchnorm.table_bytes(with_priors=False) if learn.training else 0
         trained = hash(tuple(parameter.requires_grad for parameter in learn.model.parameters()))
         kind = size, batch.samples, self.runner.route.is_general, trained, to_come, self._held - memory.batch(batch)
-        if self._watched.get(kind, -1) >= batch.nbytes or (batch.samples < 2 and not learn.training):
+        is_known = self._watched.get(kind, -1) >= batch.nbytes or self._is_safe(batch)
+        if is_known or (batch.samples < 2 and not learn.training):
             yield
             return
         ceiling = math.inf if self._is_lifted else self.room() / MARGIN + to_come

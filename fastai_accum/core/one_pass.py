@@ -19,6 +19,7 @@ from ..batch.rows import Batch
 from .events import Handler
 from .processes import Processes
 from .proving import finish_like
+from .route import Route
 from .runner import Expected, Reading, Runner
 from .verdict import Evidence
 from .window import Shown, Window
@@ -109,7 +110,9 @@ class OnePass(Window):
             tokens = int(runner.objective.counted(Reductions(), first.yb).sum()) if self.options.counts_tokens else 0
             self._samples = self._expected(first.samples, tokens) * first.samples
             batchnorm.begin_window(self._samples / first.samples)
-            batchnorm.warn_of_stock_layers(first.samples)
+            is_offered = runner.route.way_in != Route.way_in or runner.replicas.count > 1
+            has_head = findings.examination.has_batchnorm_head
+            batchnorm.warn_of_stock_layers(first.samples, take_rows=has_head and not is_offered)
             self._estimates = bool(batchnorm.samples_for_first_estimate) and not self.options.is_trial
         if (self._settles or self._estimates) and not self.options.is_trial:
             batchnorm.go_forward_only()

@@ -46,7 +46,7 @@ class _Uncut(Grouping):
 
 
 class _Norms(Norms):
-    def _stock_message(self, layers: dict[str, BatchNorm], samples: int) -> str:
+    def _stock_message(self, layers: dict[str, BatchNorm], samples: int, take_rows: bool) -> str:
         return (
             f"BatchNorm ({next(iter(layers))}) sees {plural(samples, 'sample')} at a time, so the updates differ from "
             "the large batch's, and each process keeps its own running statistics. In a sharded model, keep such "

@@ -40,7 +40,7 @@ class Examination:
     moving: tuple[Place, ...] = ()  # state that does not depend on the data
     varying: tuple[Place, ...] = ()  # and all that does
     is_uneven: bool = False  # whether its outputs for the parts cannot be put together
-    has_batchnorm_head: bool = False  # its stock BatchNorm comes after images or sequences have been pooled
+    has_batchnorm_head: bool = False  # its stock BatchNorm takes one row for each sample, as after pooling
     changes_inputs: bool = False
     picks_rows: bool = False  # see `picks_rows_by_count`
     is_repeatable: bool = True  # whether the same samples give the same result
@@ -133,7 +133,7 @@ def _examine_state(tester: Tester, samples: Samples, runs: list[Run], name: Call
 def _has_batchnorm_head(run: Run) -> bool:
     norms = [layer for layer in run.inputs if isinstance(layer, BatchNorm) and uses_batch_statistics(layer)]
     pooled = [len(run.inputs[layer][0].shape) == 2 for layer in norms if not is_accumulating(layer)]
-    return bool(pooled) and all(pooled) and any(len(each.shape) > 2 for own in run.outputs.values() for each in own)
+    return bool(pooled) and all(pooled)
 
 # %% ../../nbs/model/11_examination.ipynb #573c4d09
 def examine(

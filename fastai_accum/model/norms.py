@@ -90,8 +90,12 @@ class Norms:
         "That normalise over whatever batch they are given."
         return any(layer not in self.layers and uses_batch_statistics(layer) for layer in self._names)
 
-    def warn_of_stock_layers(self, samples: int, within: Iterable[nn.Module] | None = None) -> None:
-        "Micro-batches of `samples` go through the model, or through the parts `within`."
+    def warn_of_stock_layers(
+        self,
+        samples: int,  # in a micro-batch
+        within: Iterable[nn.Module] | None = None,  # the parts that it goes through, if not the whole model
+        take_rows: bool = False,  # whether MicroBatch would keep the layers whole, as each sample is one row to them
+    ) -> None:
         inside = self._names if within is None else {layer for module in within for layer in module.modules()}
         others = {
             name: layer
@@ -99,12 +103,15 @@ class Norms:
             if layer not in self.layers and layer in inside and uses_batch_statistics(layer) and not self._syncs(layer)
         }
         if others and self.is_split:
-            self.warnings.once("batchnorm", self._stock_message(others, samples))
+            self.warnings.once("batchnorm", self._stock_message(others, samples, take_rows))
 
-    def _stock_message(self, layers: dict[str, BatchNorm], samples: int) -> str:
+    def _stock_message(self, layers: dict[str, BatchNorm], samples: int, take_rows: bool) -> str:
+        fix = "add AccumulateBatchNorm(exact=True), or AccumulateBatchNorm() for a quicker estimate"
+        if take_rows:  # an estimate from a few rows is no better than they are
+            fix = "load the large batch and use MicroBatch(), which shows these layers all of it"
         return (
             f"{plural(len(layers), 'BatchNorm layer')} {'see' if len(layers) > 1 else 'sees'} "
-            f"{plural(samples, 'sample')} at a time, not the whole window: add AccumulateBatchNorm()."
+            f"{plural(samples, 'sample')} at a time, so the updates differ from the large batch's. To fix this, {fix}."
         )
 
     @contextmanager
@@ -185,4 +192,9 @@ class Norms:
 
     def table_bytes(self, with_priors: bool = True) -> int:
         "About the most that the statistics hold over a window. The priors outlast it."
+        return 0
+
+    @property
+    def bytes_per_micro_batch(self) -> int:
+        "What they hold beside that."
         return 0

@@ -9,6 +9,7 @@ __all__ = ['is_out_of_memory', 'may_fail', 'operands', 'coming_results', 'scratc
 # %% ../../nbs/utils/11_meter.ipynb #a52c598e
 import functools
 import math
+import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -172,6 +173,8 @@ class Usage:
 
     current: int = 0
     peak: int = 0
+    seconds: float = 0  # that the measuring itself has taken
+    has_convolved: bool = False
     # In detail: whoever measures sets the phase and the owner, and each new storage is labelled with them.
     phase: str = "loading"
     owner: Any = None
@@ -228,12 +231,16 @@ class _StorageCounter(TorchDispatchMode):
             return NotImplemented
         if getattr(func, "is_view", False) or any(cls.__name__ == "DTensor" for cls in types):
             return func(*args, **kwargs)
+        start = time.perf_counter()
+        usage.has_convolved |= func is _aten.convolution.default
         with DisableTorchFunction():
             if self.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):
                 self._allow(self._with_scratch(func, args, coming) + sum(tensor.nbytes for tensor in coming))
             kernel = python_kernel(func, operands(args)) if self.device.type == "cpu" else None
+        start -= time.perf_counter()
         with self if kernel else nullcontext():  # its scratch space is made of tensors
             result = (kernel or func)(*args, **kwargs)
+        start += time.perf_counter()
         with DisableTorchFunction():
             inputs, results = _storages(operands([*args, *kwargs.values()]), self.device), operands([result])
             made = _storages(results, self.device)
@@ -245,6 +252,7 @@ class _StorageCounter(TorchDispatchMode):
                 if self.in_detail:
                     usage.timeline.append((usage.phase, held))
                 self._allow(held)
+        usage.seconds += time.perf_counter() - start
         return result
 
 # %% ../../nbs/utils/11_meter.ipynb #959a966d
@@ -268,7 +276,9 @@ def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float
             yield usage
     finally:
         usage.alive.clear()
-        if is_cuda and torch.cuda.max_memory_allocated(device) > highest:
+        # cuDNN tries its algorithms in whatever room is free, and would make do with less.
+        has_tried_algorithms = usage.has_convolved and torch.backends.cudnn.benchmark
+        if is_cuda and not has_tried_algorithms and torch.cuda.max_memory_allocated(device) > highest:
             usage.peak = torch.cuda.max_memory_allocated(device) - before
 
 # %% ../../nbs/utils/11_meter.ipynb #6acd1d53

@@ -13,8 +13,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from fastai.torch_core import default_device
 from torch import Tensor
 
+from .devices import total_memory
 from .torch_private import local_part
 
 # %% ../../nbs/utils/08_sizes.ipynb #c2625f5a
@@ -25,15 +27,15 @@ _UNITS = {"b": 1} | {
 }
 
 # %% ../../nbs/utils/08_sizes.ipynb #36a42e27
-def read_bytes(memory: Any) -> int:
-    'Bytes from a number, or from text such as "2GB" (powers of 1000) or "1.5 GiB" (powers of 1024).'
+def read_bytes(memory: Any, device: torch.device | None = None) -> int:
+    'From a number, or text such as "2GB" (powers of 1000), "1.5 GiB" (of 1024) or "50%" (of the device\'s memory).'
     size = memory
-    if isinstance(memory, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]*)\s*", memory.lower())):
-        size = float(match[1]) * _UNITS.get(match[2] or "b", math.nan)
+    if isinstance(memory, str) and (match := re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]*|%)\s*", memory.lower())):
+        is_share = match[2] == "%" and float(match[1]) <= 100
+        unit = total_memory(device or default_device()) / 100 if is_share else _UNITS.get(match[2] or "b", math.nan)
+        size = float(match[1]) * unit
     if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < math.inf:
-        raise ValueError(
-            f'memory={memory!r} cannot be read as a budget. Give bytes, or text such as "2GB" or "512 MiB".'
-        )
+        raise ValueError(f'memory={memory!r} cannot be read as a budget. Give bytes, or text such as "2GB" or "50%".')
     return int(float(size))
 
 # %% ../../nbs/utils/08_sizes.ipynb #98d6285f

@@ -48,7 +48,7 @@ from fastai_accum import (
     MicroBatch,
     RotateLayers,
 )
-from fastai_accum.budget import choices
+from fastai_accum.budget import choices, chooser
 from fastai_accum.utils.sizes import read_bytes
 
 LIKE_ADAM = partial(Adam, eps=1e-3)  # a small eps would magnify rounding
@@ -94,7 +94,7 @@ def names(learn):
 @pytest.mark.slow
 @pytest.mark.parametrize("times_least", [1, 1.5, 4, 30])
 def test_it_holds_is_forecast_and_is_exact(times_least, monkeypatch):
-    monkeypatch.setattr(choices, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
+    monkeypatch.setattr(chooser, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
     model, data = per_token(), sequences(16)
     ours, reference = tagger(model, data), tagger(model, data)
     budget = int(times_least * figures(ours)[0])
@@ -330,7 +330,7 @@ def test_without_a_figure_it_takes_the_free_memory_less_a_margin(monkeypatch):
 def test_the_table_in_a_terminal_and_a_notebook_and_the_bar(capsys, monkeypatch):
     monkeypatch.setattr(choices, "_PATIENCE", 0)
     monkeypatch.setattr("fastprogress.fastprogress.printing", lambda: True)
-    monkeypatch.setattr(choices, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
+    monkeypatch.setattr(chooser, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
     plan = tagger(progress=True).to_budget("6MB").within_budget.plan
     shown = capsys.readouterr().out
     assert all(words in shown for words in ("Planning", "of 16 samples", "forecast peak", " s for", "cbs=[MicroBatch("))

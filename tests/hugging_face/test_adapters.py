@@ -85,7 +85,7 @@ def test_the_update_and_the_check(base):
 
 @pytest.mark.parametrize("base", BASES)
 def test_the_budget_is_true(base, monkeypatch):
-    monkeypatch.setattr("fastai_accum.budget.choices._WORTH_IT", 0)  # or the timings would decide on checkpoints
+    monkeypatch.setattr("fastai_accum.budget.chooser._WORTH_IT", 0)  # or the timings would decide on checkpoints
     learn = adapted(base, width=320)
     learn.dls.train = learn.dls.valid = [learn.dls.train.one_batch()] * 2  # a forecast is for the first batch
     tensors = {each.data_ptr(): each.nbytes for each in learn.model.state_dict().values() if torch.is_tensor(each)}

@@ -153,7 +153,7 @@ def test_images_go_with_their_rows(way, make):
 
 @pytest.mark.parametrize("name", ["packed", "llava", "qwen"])
 def test_a_budget_and_the_check(name, monkeypatch):
-    monkeypatch.setattr("fastai_accum.budget.choices._WORTH_IT", 0)  # or the timings would decide on checkpoints
+    monkeypatch.setattr("fastai_accum.budget.chooser._WORTH_IT", 0)  # or the timings would decide on checkpoints
     if name == "packed":
         model, items, collator = llama(use_cache=False).double(), documents(), hf.DataCollatorWithFlattening()
     else:
