@@ -39,7 +39,7 @@ class CheckpointPlan:
 
 # %% ../../nbs/checkpointing/activations.ipynb #95db9940
 class CheckpointActivations(WindowCallback):
-    "Recompute parts of the model during backward, for the length of a fit."
+    "Save memory by recomputing activations in the backward pass instead of storing them."
 
     order, run_valid = 100, False  # after every callback that may change the model's inputs
     _uses_window = False
@@ -48,7 +48,7 @@ class CheckpointActivations(WindowCallback):
     _conflicts = ("ParallelTrainer",)
     _placed: list[list[str]] | None = None  # by `to_budget`, which has measured them
 
-    _needs_whole_model = "MicroBatch recomputes each sharded block already. Use that in its place."
+    _needs_whole_model = "MicroBatch already recomputes each sharded block. Use MicroBatch(size) instead."
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class CheckpointActivations(WindowCallback):
         self._modules = None if isinstance(modules, str) and modules == "auto" else modules
         self._memory = None if memory is None else read_bytes(memory)
         if self._memory and self._modules is not None:
-            raise ValueError('memory decides which modules are recomputed. Leave modules as "auto".')
+            raise ValueError("memory decides which modules are recomputed, so give either modules or memory, not both.")
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _setup(self, is_fit: bool) -> Setup:
@@ -98,7 +98,8 @@ class CheckpointActivations(WindowCallback):
             ]
             if not segments:
                 raise ValueError(
-                    f"modules={self._modules!r} holds nothing that the model calls. See model.named_modules()."
+                    f"modules={self._modules!r} holds nothing that the model calls, so no memory would be saved. "
+                    "Pick names from learn.model.named_modules(), or leave modules out."
                 )
         elif self._memory:
             ours: list[Callback] = [

@@ -17,24 +17,29 @@ from ..utils.messages import whole_number
 
 # %% ../../nbs/core/accumulate.ipynb #cea91b22
 class AccumulateGradients(WindowCallback):
-    "Gather the loader's batches into windows, and make the update that each window would give as one batch."
+    "Add up the gradients of several small batches, and make the update that one large batch would give."
 
     _fills = True
-    _needs_whole_gradient = "no gradient is final before the last batch. Load the large batch, and use MicroBatch()."
+    _needs_whole_gradient = (
+        "no gradient is complete until the last batch. Give the loader the large batch size, and use MicroBatch()."
+    )
 
     def __init__(
         self,
-        n_samples: Size | None = None,  # Close a window once it holds this many samples
+        n_samples: Size | None = None,  # Update after this many samples
         *,
-        n_batches: Size | None = None,  # Or this many batches
-        n_tokens: Size | None = None,  # Or this many unignored targets
-        rescale: Rescale = "auto",  # "auto", "samples", or a function `f(pred, *yb)` that gives the loss's denominator
+        n_batches: Size | None = None,  # Or after this many batches
+        n_tokens: Size | None = None,  # Or after this many targets, not counting padding
+        rescale: Rescale = "auto",  # What the loss divides by: "auto", "samples", or a function `f(pred, *yb)`
     ) -> None:
         sizes = {"n_samples": n_samples, "n_batches": n_batches, "n_tokens": n_tokens}
         given = {unit: size for unit, size in sizes.items() if size is not None}
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise ValueError(f"Give exactly one of n_samples, n_batches and n_tokens; got {found}.")
+            raise ValueError(
+                f"AccumulateGradients needs exactly one of n_samples, n_batches and n_tokens, but got {found}. "
+                "For example, AccumulateGradients(64) updates the weights after every 64 samples."
+            )
         [(self._unit, size)] = given.items()
         self._size, self._rescale = size if callable(size) else whole_number(self._unit, size), read_rescale(rescale)
 

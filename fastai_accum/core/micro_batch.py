@@ -35,18 +35,21 @@ class MicroBatch(WindowCallback):
         self,
         size: int | Literal["auto"] = "auto",  # Samples at a time; "auto" finds the most that fit
         *,
-        memory: int | str | None = None,  # A budget for "auto", in bytes or as "2GB"; None is what the device has free
-        whole_loss: bool | Literal["auto"] = "auto",  # True is the general route, and False the one-pass route
-        pad_idx: int | None = None,  # The pad id: sort by length, and cut each micro-batch's padding
-        n_tokens: int | None = None,  # With `pad_idx`, in place of `size`: positions at a time, padding included
+        memory: int | str | None = None,  # A limit for "auto", in bytes or as "2GB"; None is what the device has free
+        whole_loss: bool | Literal["auto"] = "auto",  # Give the loss the whole batch (True) or micro-batches (False)
+        pad_idx: int | None = None,  # The padding token: sort by length, and trim each micro-batch's padding
+        n_tokens: int | None = None,  # With `pad_idx`, instead of `size`: tokens at a time, padding included
         modules: Any = "auto",  # The parts to split, as modules, classes or names; the rest sees the whole batch
-        rescale: Rescale = "auto",  # "auto", "samples", or a function `f(pred, *yb)` that gives the loss's denominator
-        split: Split | None = None,  # `split(batch, size)` gives micro-batches, for a layout that cannot be told
+        rescale: Rescale = "auto",  # What the loss divides by: "auto", "samples", or a function `f(pred, *yb)`
+        split: Split | None = None,  # Your own `split(batch, size)`, for batches with an unusual layout
     ) -> None:
         self._size = None if size == "auto" else whole_number('size, unless it is "auto",', size)
         self._memory = None if memory is None else read_bytes(memory)
         if self._size and self._memory:
-            raise ValueError(f'size={size} leaves nothing for memory={memory!r} to decide. Leave size as "auto".')
+            raise ValueError(
+                f"size={size} leaves nothing for memory={memory!r} to decide. "
+                f"Use either MicroBatch({size}) or MicroBatch(memory={memory!r})."
+            )
         if whole_loss != "auto" and not isinstance(whole_loss, bool):
             raise ValueError(f'whole_loss must be True, False or "auto", not {whole_loss!r}.')
         self._whole_loss = None if whole_loss == "auto" else whole_loss
@@ -54,13 +57,20 @@ class MicroBatch(WindowCallback):
         self._n_tokens = None if n_tokens is None else whole_number("n_tokens", n_tokens)
         if self._n_tokens and (pad_idx is None or self._size or self._memory):
             raise ValueError(
-                "n_tokens sizes the micro-batches by their text. Give pad_idx, and neither size nor memory."
+                "n_tokens sets each micro-batch's size from the length of its text. Give pad_idx, and neither size "
+                f"nor memory: MicroBatch(n_tokens={n_tokens}, pad_idx=tokenizer.pad_token_id)."
             )
         self._modules = None if isinstance(modules, str) and modules == "auto" else modules
         if modules is None or (self._modules is not None and (whole_loss is False or pad_idx is not None)):
-            raise ValueError('modules must name parts of the model, without whole_loss=False or pad_idx, or be "auto".')
+            raise ValueError(
+                'modules must name parts of the model, as in MicroBatch(8, modules="encoder"), or be left out. '
+                "It cannot be combined with whole_loss=False or pad_idx."
+            )
         if split is not None and (not callable(split) or pad_idx is not None or self._modules is not None):
-            raise ValueError("split must be a function split(batch, size), without pad_idx or modules.")
+            raise ValueError(
+                "split must be a function split(batch, size) that returns the micro-batches. "
+                "It cannot be combined with pad_idx or modules."
+            )
         self._rescale, self._split = read_rescale(rescale), split
         self.micro_size = self._size  # The size that the latest training batch was split by
 

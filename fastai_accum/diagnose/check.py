@@ -46,8 +46,8 @@ class AccumulationCheck:
     exact: bool  # Below 1e-9 in float64, 1e-5 in float32, 5e-3 in TF32 or 3e-2 in half, or within the reference's noise
     causes: list[str]  # Why not, each with its fix
     compared: str  # What was compared with what
-    route: str = ""  # The route that the window took, its verdict, and why
-    not_covered: list[str] = field(default_factory=list)  # What the comparison cannot speak for
+    route: str = ""  # How the batch was run, and why
+    not_covered: list[str] = field(default_factory=list)  # What was not checked
 
     def __repr__(self) -> str:
         verdict = f"{'Exact' if self.exact else 'Not exact'}: error {self.error:.2g}, {self.compared}."
@@ -116,7 +116,7 @@ class _Comparison:
         )
         kinds = ours.runner.findings.kinds if ours.runner else set()
         causes = [
-            (samples != n_acc, f"divides by n_acc={n_acc}, but the window holds {samples}"),
+            (samples != n_acc, f"divides by n_acc={n_acc}, but the update has {samples} samples"),
             ("sum" in kinds, "divides a sum-reduced loss as if it were a mean"),
             ("ratio" in kinds, "weighs batches by samples, but the loss divides by unignored tokens or class weights"),
         ]
@@ -135,12 +135,13 @@ class _Comparison:
         runner, by_splitting = ours.runner, "load the large batch and use MicroBatch()"
         if runner and cast(WindowBatchNorm, runner.batchnorm).has_estimated:
             causes.append(
-                "AccumulateBatchNorm estimates the window's statistics in one pass: exact=True computes them."
+                "AccumulateBatchNorm() only estimates the large batch's statistics. For the exact update, which is "
+                "slower, use AccumulateBatchNorm(exact=True)."
             )
         if self.real.is_random or self.epoch.is_random:
             causes.append(
                 "The model, the loss, a callback or the collator draws random numbers that could not be made equal, "
-                "and a split draws others. That does no harm in training. Switch them off to check the rest."
+                "so the two runs drew different ones. That does no harm in training. Switch them off to check the rest."
             )
         if window[1:] and runner and (recurrent_cores(self.learn.model) or runner.splitter.examinations.carries_state):
             causes.append(f"The model carries state from one batch to the next: {by_splitting}.")
@@ -183,7 +184,11 @@ def _likely_cause(error: float, dtypes: set[torch.dtype], lowered: Precision) ->
         )
     if error < 1e-3 and torch.float32 in dtypes:
         return "Probably rounding, grown through a deep model. Check in float64, on a CPU if need be, to be sure."
-    return "A callback, or a layer in a way that was not seen, depends on the batch's size or on its other samples."
+    return (
+        "No cause was found. Probably a layer or a callback depends on the batch size, or on the other samples in the "
+        "batch. Remove your callbacks one at a time and check again. If it is a layer, split only the parts around it "
+        "with MicroBatch(modules=…)."
+    )
 
 # %% ../../nbs/diagnose/check.ipynb #970a2fa4
 _NOISE_RUNS, _NOISE_MARGIN, _MOST_NOISE = 4, 10, 3000  # the last, over the tolerance; more is no rounding
@@ -204,7 +209,8 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
     if not comparison.updates:
         if not comparison.stock or not epoch.has(0):
             raise ValueError(
-                "A whole epoch made no update. Check that the loader yields batches with unignored targets."
+                "A whole epoch made no update, so there is nothing to check. Look at learn.dls.one_batch(): the "
+                "loader may be empty, or the loss may ignore all its targets."
             )
         cause = "GradientAccumulation makes no update in a whole epoch: use AccumulateGradients."
         return AccumulationCheck(1.0, False, [cause], "against the epoch as one batch")
@@ -230,9 +236,9 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
         else:
             causes = causes or [_likely_cause(error, dtypes, lowered)]
     elif samples < 2:
-        causes = ["An update holds a single sample, so nothing was compared. Give a larger window or batch."]
+        causes = ["An update holds a single sample, so nothing was compared. Use a larger batch size."]
     elif not any(length_of(update.gradient) for _, update in pairs):
-        causes = ["The gradient is zero, so nothing was compared. Check that some parameter is trained."]
+        causes = ["The gradient is zero, so nothing was compared. If the model is frozen, call learn.unfreeze()."]
     else:
         causes = []
     compared = f"for {plural(len(pairs), 'update')} of {plural(samples, 'sample')} against {against}"
@@ -243,7 +249,7 @@ def _judge(comparison: _Comparison) -> AccumulationCheck:
 # %% ../../nbs/diagnose/check.ipynb #d4c92820
 @patch  # type: ignore[untyped-decorator]
 def check_accumulation(self: Learner) -> AccumulationCheck:
-    "Compare two updates' gradients with those of the loader's own large batches. Changes nothing."
+    "Check that the first two updates have the real large batch's gradient. Leaves the learner as it was."
     refuse_shards(self.model, "check_accumulation")
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
     ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None

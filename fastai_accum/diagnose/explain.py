@@ -108,8 +108,8 @@ def _warn_of_idle_flags(model: nn.Module, warnings: Warnings) -> None:
         more = f" (and {len(flags) - 1} more)" if flags[1:] else ""
         warnings.once(
             "flags",
-            f"{flags[0]}{more} is an attribute that torch never reads, so it freezes nothing. "
-            "Call .requires_grad_(False).",
+            f"{flags[0]}{more} is an attribute that torch never reads, so it freezes nothing and those weights "
+            "still train. Call .requires_grad_(False) instead.",
         )
 
 # %% ../../nbs/diagnose/explain.ipynb #9e62ff1b

@@ -108,14 +108,14 @@ def _squared_length(gradient: Tensor) -> Tensor:
 
 # %% ../../nbs/diagnose/gradients.ipynb #b7971fef
 class GradientNoiseScale(WindowCallback):
-    "Estimate the gradient noise scale, in samples, from each window of two or more micro-batches."
+    "Estimate the gradient noise scale, in samples, from each update of two or more micro-batches."
 
-    _needs_whole_model = "no process holds a micro-batch's own gradient. Leave it out."
+    _needs_whole_model = "it measures each micro-batch's gradient, and no process holds all of that. Leave it out."
     _needs_whole_gradient = "it measures each micro-batch's gradient. Leave one of the two out."
 
     def __init__(
         self,
-        smoothing: float = 0.95,  # How much of the earlier windows each estimate keeps; 1 averages them all
+        smoothing: float = 0.95,  # How much of the earlier updates each estimate keeps; 1 averages them all
     ) -> None:
         if not isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
             raise ValueError(f"smoothing must be between 0 and 1, not {smoothing!r}.")
@@ -150,8 +150,8 @@ class GradientNoiseScale(WindowCallback):
             if reason := loop.runner.splitter.state.whole.get(self.learn.model):
                 loop.warnings.once(
                     "noise",
-                    f"GradientNoiseScale gives no estimate, since {reason}, so a micro-batch has no gradient of its "
-                    "own. The updates are exact. Remove the callback.",
+                    f"GradientNoiseScale gives no estimate, because micro-batches have no gradients of their own here: "
+                    f"{reason}. Your training is not affected. Remove the callback.",
                 )
 
         with hooks:

@@ -149,7 +149,7 @@ def memory_report(
     self: Learner,
     forecasts: bool = True,  # Also try micro-batching, checkpointing and rotation, which takes a dozen more updates
 ) -> MemoryReport:
-    "Measure real updates with this learner's callbacks, and undo them."
+    "Show where the memory goes in a training step. Leaves the learner as it was."
     refuse_shards(self.model, "memory_report")
     callbacks = gradient_callbacks(self)
     footprint, later = Footprint(self, callbacks), None
@@ -191,17 +191,15 @@ def _largest_batch(learn: Learner, batch: Batch, budget: int, sizes: range) -> i
 @patch  # type: ignore[untyped-decorator]
 def bs_find(
     self: Learner,
-    memory: int
-    | str
-    | None = None,  # Bytes, or text such as "2GB"; None is a GPU's free memory, or half a CPU's memory
+    memory: int | str | None = None,  # Bytes, or text such as "2GB"; None is a GPU's free memory, or half the RAM
 ) -> int:
     "The largest batch that trains within `memory` at once, up to the size of the training set."
     refuse_shards(self.model, "bs_find")
     batch, device = loaded(first_batch(self), batch_size(self.dls.train)), next(self.model.parameters()).device
     if unaligned := first_unaligned(batch.axes):
         raise ValueError(
-            f"bs_find repeats samples, but the batch holds {unaligned}, which has no row for each. "
-            "Try memory_report at a few batch sizes."
+            f"bs_find cannot build larger batches by repeating samples: your batch holds {unaligned}, which has no "
+            "row for each sample. Call learn.memory_report() at a few batch sizes instead."
         )
     budget = usable_memory(self) if memory is None else read_bytes(memory)
     if memory is None and device.type == "cpu":

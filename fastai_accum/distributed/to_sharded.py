@@ -95,7 +95,7 @@ def _refuse_parameters(model: nn.Module) -> None:
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"{name} has no values yet. Initialise the model before to_sharded.")
         if not parameter.ndim:
-            raise ValueError(f"FSDP cannot shard {name}, which has no dimensions. Give it the shape (1,).")
+            raise ValueError(f"FSDP cannot shard {name}, which is a scalar. Give it the shape (1,).")
         if type(parameter) is not nn.Parameter:
             raise ValueError(f"FSDP cannot shard {name}, a {type(parameter).__name__}. Load the model unquantised.")
 

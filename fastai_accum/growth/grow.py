@@ -54,8 +54,9 @@ def _reporting_idle(loop: Loop, old_modules: set[nn.Module]) -> Iterator[None]:
     if called and (idle := [name for name, block in blocks.items() if block not in called]):
         loop.warnings.once(
             "idle block",
-            f"{idle[0]} did not run in the first update after the model grew, so it does not train. Have the model "
-            "call all its blocks: for one of Hugging Face's, raise config.num_hidden_layers in grow.",
+            f"{idle[0]} did not run in the first update after the model grew, so it is not being trained. Make sure "
+            "that the model calls all its blocks. In a Hugging Face model, add 1 to model.config.num_hidden_layers for "
+            "each block that your grow function adds.",
         )
 
 
@@ -86,7 +87,7 @@ class GrowNetwork(WindowCallback):
         points = [] if self._on_plateau else [at] if isinstance(at, str | numbers.Number) else at
         self._due = sorted(whole_number('at, unless it is "plateau",', point, least=0) for point in points)  # type: ignore[union-attr]
         if not self._on_plateau and not self._due:
-            raise ValueError("at is empty. Give the number of updates after which to grow.")
+            raise ValueError("at is empty, so the model would never grow. Give a number of updates, such as at=200.")
         if dl is not None and not warmup:
             raise ValueError("dl is only used during the warm-up. Give warmup too, or leave dl out.")
         if dl is None and any(later - earlier < warmup for earlier, later in pairwise(self._due)):
@@ -157,7 +158,8 @@ class GrowNetwork(WindowCallback):
             loop.warnings.once(
                 f"at={self._due[0]}",
                 f"at={self._due[0]} was not reached: training has stopped after {plural(self._updates, 'update')}, and "
-                "the model did not grow there. at counts optimizer steps, not batches. Another fit counts on.",
+                "the model did not grow there. at counts optimizer steps, not batches. Lower it, or fit again: the "
+                "count carries over.",
             )
 
     def _resume(self, loop: Loop, state: dict[str, Any]) -> WarmUp | None:
@@ -177,8 +179,8 @@ class GrowNetwork(WindowCallback):
         if self._dl is None and self.grown_at and self.grown_at[-1] + self._warmup > skipped:
             loop.warnings.once(
                 "resume",
-                "The fit resumes within a warm-up, and the rest of that warm-up is skipped. "
-                "To have all of it, resume from an epoch before the growth.",
+                "The fit resumes within a warm-up, and the rest of that warm-up is skipped, so the old layers start "
+                "training again early. To avoid that, save with with_opt=True, or resume from before the growth.",
             )
 
     def _change_model(self) -> None:

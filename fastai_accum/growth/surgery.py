@@ -61,8 +61,8 @@ def _check_widening(layer: Any, readers: tuple[Any, ...]) -> None:
         kinds = _WEIGHTED if module is layer else (*_WEIGHTED, BatchNorm)
         if not isinstance(module, kinds) or getattr(module, "groups", 1) != 1 or "weight" not in module._parameters:
             raise ValueError(
-                f"widen cannot keep the function of {module}. It takes a plain linear or ungrouped convolutional "
-                "layer, then the BatchNorm, linear and convolutional layers that read its output."
+                f"widen cannot keep the model's outputs the same with {module}. Give it a plain linear or ungrouped "
+                "convolutional layer, followed by the BatchNorm, linear and convolutional layers that read its output."
             )
     for reader in readers:
         inputs, units = (

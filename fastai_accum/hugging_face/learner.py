@@ -59,7 +59,10 @@ class ReadOutputs(Callback):
 # %% ../../nbs/hugging_face/learner.ipynb #2adfd97d
 def models_own_loss(pred: dict[str, Any], *_: Any, reduction: str = "mean") -> Tensor:
     if reduction == "none":
-        raise ValueError("The model's own loss is one number for the batch. For with_loss=True, give a loss_func.")
+        raise ValueError(
+            "with_loss=True needs a loss for each sample, but the model's own loss is one number for the batch. "
+            "Pass a loss_func to hf_learner, or leave with_loss out."
+        )
     if pred["loss"] is None:
         raise ValueError(
             "The model returned no loss, so the batches seem to have no labels. Have the collator add them, as "
@@ -141,7 +144,7 @@ def hf_learner(
     valid: Any = None,  # The same for validation
     **kwargs: Any,  # For `Learner`. A `loss_func` gets the logits and the labels, in place of the model's own loss
 ) -> Learner:
-    "A `Learner` whose model is `model` itself."
+    "Make a `Learner` from a Hugging Face model and its loaders. `learn.model` is `model` itself."
     dls = _Loaders(pairing(train), pairing([] if valid is None else valid))
     dls.n_inp, dls.device = 1, getattr(train, "device", None) or default_device()
     has_own_loss = kwargs.get("loss_func") is None

@@ -18,7 +18,7 @@ from ..model.wrappers import is_fully_sharded, unwrapped
 
 # %% ../../nbs/logits/output_layer.ipynb #89c1d086
 class ChunkOutputLayer(WindowCallback):
-    "Take the output layer, and what the loss does with each token's logits, in chunks."
+    "Run the output layer and the loss on a few tokens at a time, so that the full logits never exist."
 
     _conflicts = ("ParallelTrainer",)
 
@@ -40,8 +40,8 @@ class ChunkOutputLayer(WindowCallback):
         found = [output_layer(model)] if self._layer is None else select(model, self._layer, "layer")
         if len(found) != 1 or not isinstance(found[0], nn.Linear):
             raise ValueError(
-                "ChunkOutputLayer needs the one nn.Linear that makes the logits. Name it with layer=; see "
-                "model.named_modules()."
+                "ChunkOutputLayer could not find a single nn.Linear layer that makes the logits. Name it, as in "
+                'ChunkOutputLayer(layer="lm_head"). learn.model.named_modules() lists the names.'
             )
         if is_fully_sharded(model) and found[0].weight not in own_parameters(model):
             raise ValueError(

@@ -76,7 +76,7 @@ class RotationForecast:
 
 # %% ../../nbs/rotation/rotate.ipynb #d2187c77
 class RotateLayers(WindowCallback):
-    "Train only `fraction` of the layers' parameters, drawn anew every `every` updates."
+    "Train only a `fraction` of the layers' parameters at a time, and pick new layers every `every` updates."
 
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
 
@@ -122,7 +122,8 @@ class RotateLayers(WindowCallback):
         }
         if not rotated:
             raise ValueError(
-                "Found no repeated, trainable layers to rotate. Name them with layers=, or unfreeze the model."
+                "RotateLayers found no repeated, trainable layers to rotate. Call learn.unfreeze(), or name the "
+                'layers, as in RotateLayers(0.25, layers="blocks.*").'
             )
         most = self._fraction * _size(rotated) * (1 + 1e-9)
         return [part for layer in layers for part in _fitting_parts(layer, rotated, most) if part], most
@@ -165,8 +166,8 @@ class RotateLayers(WindowCallback):
                     loop.warnings.once(
                         "fraction",
                         f"One layer alone holds {largest / _size(rotated):.0%} of the rotated parameters, more than "
-                        f"fraction={self._fraction:g}. It takes its turn by itself, and sets the peak. "
-                        "Name smaller layers, or raise fraction.",
+                        f"fraction={self._fraction:g}. It will train by itself in its turn, so you save less memory "
+                        "than you asked for. Name smaller layers with layers=, or raise fraction.",
                     )
             was_resting, resting = resting, rotated - next(draws) if is_new or not updates % self._every else resting
             loop.freezer.hold("rotation", resting)

@@ -24,7 +24,7 @@ from ..utils.messages import whole_number
 
 # %% ../../nbs/runs/long_runs.ipynb #e9175a99
 class UpdatesPerEpoch(WindowCallback):
-    "Make an epoch `n` updates. The next one goes on where the data stopped."
+    "End each epoch after `n` updates. The next epoch continues from the same place in the data."
 
     remove_on_fetch = True
     _stateattrs = ("_readers",)
@@ -43,7 +43,9 @@ class UpdatesPerEpoch(WindowCallback):
 
     def _setup(self, is_fit: bool) -> Setup:
         if running(self.learn, UpdatesPerEpoch) is not self:
-            raise ValueError("Two callbacks set the epoch's length. Keep one: look in Learner(cbs=…) and fit(cbs=…).")
+            raise ValueError(
+                "Two callbacks set the epoch's length. Keep one UpdatesPerEpoch: look in Learner(cbs=…) and fit(cbs=…)."
+            )
         return Setup(epochs=self._epochs, per_update=("ProgressCallback",))
 
     def _epochs(self, loop: Loop) -> Epochs:
@@ -58,13 +60,14 @@ def _read_interval(every: int | str) -> Interval:
         seconds = Timedelta(every).total_seconds() if re.search(r"\d\s*[a-z]", every) else seconds
     if not seconds > 0:
         raise ValueError(
-            f'every={every!r} cannot be read as a time. Give one such as "90s", "15min" or "2h", or an int.'
+            f'every={every!r} cannot be read as a time. Give one such as "90s", "15min" or "2h", or a number of '
+            "updates such as every=500."
         )
     return Interval(None, seconds)
 
 # %% ../../nbs/runs/long_runs.ipynb #312c6490
 class Resumable(WindowCallback):
-    "Save the run as it goes. Run the same script again, and it goes on from the last save."
+    "Save the run as it goes. Run the same script again, and it continues from the last save."
 
     order, remove_on_fetch = UpdatesPerEpoch.order + 1, True  # so its epochs take the place of those
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
@@ -81,7 +84,9 @@ class Resumable(WindowCallback):
 
     def _setup(self, is_fit: bool) -> Setup:
         if running(self.learn, Resumable) is not self:
-            raise ValueError("Two callbacks would resume this fit. Keep one: look in Learner(cbs=…) and fit(cbs=…).")
+            raise ValueError(
+                "Two callbacks would resume this fit. Keep one Resumable: look in Learner(cbs=…) and fit(cbs=…)."
+            )
         return Setup(epochs=self._epochs)
 
     def _epochs(self, loop: Loop) -> Epochs:

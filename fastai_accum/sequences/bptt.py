@@ -76,7 +76,7 @@ class _Chunks(NamedTuple):
 
 # %% ../../nbs/sequences/bptt.ipynb #847e6c89
 class TruncateBPTT(WindowCallback):
-    "Cut each training batch along time, and carry the model's state across the cuts without its gradient."
+    "Truncated backpropagation through time: train on long sequences a chunk of steps at a time."
 
     _needs_whole_gradient = "no gradient is final before the last chunk. Leave one of the two out."
 
@@ -88,7 +88,10 @@ class TruncateBPTT(WindowCallback):
 
     def _setup(self, is_fit: bool) -> Setup:
         if is_fit and running(self.learn, MicroBatch):
-            raise ValueError("MicroBatch cannot split the state that TruncateBPTT carries. Use AccumulateGradients.")
+            raise ValueError(
+                "MicroBatch cannot split the hidden state that TruncateBPTT carries from chunk to chunk. "
+                "Use AccumulateGradients and a smaller batch size instead."
+            )
         return Setup(chunking=partial(_Chunks, size=self._chunk))
 
     def _for_reference(self, batches: int) -> Callback:

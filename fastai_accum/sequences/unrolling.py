@@ -160,10 +160,10 @@ def unroll(
     chunk: int | None = None,  # Steps whose activations exist at once; by default √length
     truncate: bool = False,  # Stop the state's gradient between chunks, for flat memory and no recomputing
 ) -> tuple[Tensor, Any]:  # The sum of the losses, and the last state
-    "Run `step` for `length` steps. What it closes over gets its gradient from every step, in one backward pass."
+    "Run `step` for `length` steps, keeping the activations of only a few steps at a time."
     length = whole_number("length", length)
     if truncate and chunk is None:
-        raise ValueError("truncate=True needs chunk: it is how many steps the gradient reaches back.")
+        raise ValueError("truncate=True needs chunk, the number of steps that the gradient reaches back. Try chunk=20.")
     size = math.ceil(math.sqrt(length)) if chunk is None else whole_number("chunk", chunk)
     chunks = [range(start, min(start + size, length)) for start in range(0, length, size)]
     with untraced():

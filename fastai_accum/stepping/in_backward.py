@@ -31,13 +31,14 @@ def obstacle_in(learn: Learner) -> str | None:
         if fix := callback.run and isinstance(callback, WindowCallback) and callback._needs_whole_gradient:
             return f"{type(callback).__name__}: {fix}"
     if any(map(is_accumulating, batchnorm_layers(learn.model).values())):
-        return "accumulating BatchNorm layers, which learn from the backward pass. Call revert_batchnorm."
+        return "converted BatchNorm layers, which need the whole backward pass. Call revert_batchnorm(learn.model)."
     if splitting and (splitting._whole_loss is False or splitting._pad_idx is not None or splitting._split):
         return (
-            "MicroBatch's whole_loss=False, pad_idx or split, since it is the blocks that are split. Leave those out."
+            "MicroBatch's whole_loss=False, pad_idx or split, because it splits the batch inside each of the model's "
+            "blocks. Use a plain MicroBatch(size)."
         )
     if find_wrapper(learn.model) or distributed_trainer(learn):
-        return "several processes, which average the whole gradient. Train on one, or leave it out."
+        return "several processes, which average the whole gradient. Use learn.to_sharded() instead, or one process."
     if reader := reader_of_gradients(learn):
         return (
             f"{reader}, which reads gradients that have been freed by then. To clip, use GradientClip. To see each "
@@ -51,7 +52,7 @@ def obstacle_in(learn: Learner) -> str | None:
 
 # %% ../../nbs/stepping/in_backward.ipynb #a81d02de
 class StepInBackward(WindowCallback):
-    "Step each block of the model as soon as its gradient is final, and free that gradient."
+    "Update each block of the model during the backward pass, and free its gradient straight away."
 
     _conflicts = ("NonNativeMixedPrecision", "ParallelTrainer")
     _frees_gradients = True
@@ -72,8 +73,9 @@ class StepInBackward(WindowCallback):
         if not is_dry_run(learn) and steps_separately(learn) is None:
             loop.warnings.once(
                 "optimizer",
-                "StepInBackward could not check that the optimizer treats each parameter by itself. If not, the "
-                "updates differ from the large batch's. Give Learner an opt_func that makes it from the parameters.",
+                "StepInBackward could not check that the optimizer updates each parameter independently of the others. "
+                "If it does not, your updates will differ from the large batch's. To have it checked, let Learner "
+                "create the optimizer, as in Learner(…, opt_func=Adam).",
             )
         zeroed: set[Tensor] = vars(self).setdefault("_zeroed", set()) if loop.is_real_fit else set()
         zeroed.update(each for each in learn.model.parameters() if each.grad is not None)

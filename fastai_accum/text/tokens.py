@@ -90,12 +90,12 @@ class _PerToken(Objective):
             self.warnings.once(
                 "tokens",
                 "The loss is neither a sum nor a mean over tokens, so TokenNormalize cannot make them weigh the same. "
-                "Have it return the sum of its token losses.",
+                "Training goes on with the loss as it is. Have your loss function return the sum of its token losses.",
             )
 
 # %% ../../nbs/text/tokens.ipynb #5812bf09
 class TokenNormalize(WindowCallback):
-    "Make the loss a mean over the unignored targets of the whole window, and of the whole validation set."
+    "Average the loss over all the tokens of an update, and of the validation set, not counting padding."
 
     def __init__(
         self,
