@@ -75,11 +75,11 @@ oldest newest uncapped: $(INSTALLED)
 	$(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 
 notebooks: $(INSTALLED)
-	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|segmentation|language_model'
+	OMP_NUM_THREADS=1 nbdev-test --n-workers 2 --skip-file-re '^[_.]|^(images|language_models)\.'
 
-# Two of these take minutes, and one downloads a model.
+# These two guides take minutes, and one downloads a model.
 tutorials: $(INSTALLED)
-	nbdev-test nbs/tutorials --n-workers 0
+	nbdev-test nbs/guides --file-re '^(images|language_models)\.' --n-workers 0
 
 # Builds the wheel from the source distribution, and runs the demo from it outside the checkout.
 wheel: $(INSTALLED)

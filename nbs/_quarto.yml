@@ -17,28 +17,40 @@ website:
     style: floating
     collapse-level: 2
     contents:
-      - index.ipynb
-      - guarantees.md
-      - section: Tutorials
-        contents: tutorials/*.ipynb
-      - section: The large batch
-        contents: [core/accumulate.ipynb, core/micro_batch.ipynb, text/tokens.ipynb, batchnorm/accumulate_batchnorm.ipynb, diagnose/check.ipynb]
-      - section: Less memory
-        contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, stepping/in_backward.ipynb, distributed/to_sharded.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
-      - section: More tools
-        contents: [runs/long_runs.ipynb, hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
-      - section: Guides
-        contents: [answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
-      - section: The project
+      - section: Start
         contents:
-          - releases.md
+          - {href: index.ipynb, text: "Out of memory?"}
+          - budget/to_budget.ipynb
+          - moving_over.md
+          - answers.ipynb
+      - section: Guides
+        contents:
+          - guides/images.ipynb
+          - batchnorm/accumulate_batchnorm.ipynb
+          - guides/detection_and_clip.ipynb
+          - guides/language_models.ipynb
+          - guides/text.ipynb
+          - guides/sequences.ipynb
+          - guides/large_models.ipynb
+          - distributed/to_sharded.ipynb
+          - runs/long_runs.ipynb
+          - growth/grow.ipynb
+          - guides/debugging.ipynb
+      - section: Reference
+        contents:
+          - core/micro_batch.ipynb
+          - core/accumulate.ipynb
+          - guarantees.md
+          - your_code.md
+          - compatibility.md
           - benchmarks.md
-          - demo.ipynb
+          - releases.md
+      - section: Contributing
+        contents:
           - contributing.md
           - section: Internals
             contents:
               - routes.md
-              - glossary.md
               - section: core
                 contents: "core/[0-9]*.ipynb"
               - section: model
@@ -56,24 +68,28 @@ website:
               - section: budget
                 contents: "budget/[0-9]*.ipynb"
               - section: checkpointing
-                contents: "checkpointing/[0-9]*.ipynb"
+                contents: [{auto: "checkpointing/[0-9]*.ipynb"}, checkpointing/activations.ipynb]
               - section: diagnose
-                contents: "diagnose/[0-9]*.ipynb"
+                contents: [{auto: "diagnose/[0-9]*.ipynb"}, diagnose/memory.ipynb, diagnose/check.ipynb, diagnose/explain.ipynb, diagnose/gradients.ipynb]
               - section: distributed
                 contents: "distributed/[0-9]*.ipynb"
               - section: growth
-                contents: "growth/[0-9]*.ipynb"
+                contents: [{auto: "growth/[0-9]*.ipynb"}, growth/surgery.ipynb]
               - section: hugging_face
-                contents: "hugging_face/[0-9]*.ipynb"
+                contents: [{auto: "hugging_face/[0-9]*.ipynb"}, hugging_face/learner.ipynb]
               - section: logits
-                contents: "logits/[0-9]*.ipynb"
+                contents: [{auto: "logits/[0-9]*.ipynb"}, logits/output_layer.ipynb]
+              - section: rotation
+                contents: [rotation/rotate.ipynb]
               - section: runs
                 contents: "runs/[0-9]*.ipynb"
+              - section: sequences
+                contents: [sequences/unrolling.ipynb, sequences/bptt.ipynb]
               - section: stepping
-                contents: "stepping/[0-9]*.ipynb"
+                contents: [{auto: "stepping/[0-9]*.ipynb"}, stepping/in_backward.ipynb]
               - section: text
-                contents: "text/[0-9]*.ipynb"
-              - growth/surgery.ipynb
+                contents: [{auto: "text/[0-9]*.ipynb"}, text/tokens.ipynb]
+              - demo.ipynb
               - old_paths.ipynb
 
 metadata-files: [nbdev.yml]

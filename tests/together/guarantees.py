@@ -105,72 +105,75 @@ def batchnorm():
 
 CASES = {
     "a mean loss": Case(plain),
-    "an epoch's short last window": Case(short_epoch),
+    "a short last batch in the epoch": Case(short_epoch),
     "class weights": with_loss(nn.CrossEntropyLoss(WEIGHT)),
     "a summed loss": with_loss(nn.CrossEntropyLoss(reduction="sum")),
     "padded tokens": Case(text),
     "micro-batches whose targets are all ignored": Case(mostly_ignored),
-    "label smoothing with class weights, which has two denominators": with_loss(
-        LabelSmoothingCrossEntropy(0.1, WEIGHT)
-    ),
+    "label smoothing with class weights": with_loss(LabelSmoothingCrossEntropy(0.1, WEIGHT)),
     "a masked mean of your own": with_loss(masked_mean),
-    "a denominator taken with `.item()`": with_loss(counted_in_python),
+    "a loss that divides by a count taken with `.item()`": with_loss(counted_in_python),
     "a term that a callback adds": Case(plain, lambda: [adding_a_term("adding")]),
     "`GradientClip`": Case(plain, lambda: [GradientClip(0.05)]),
     "spectral norm": with_layer(lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
     "BatchNorm with `AccumulateBatchNorm(exact=True)`": with_layer(batchnorm, ours=lambda: [AccumulateBatchNorm(True)]),
     "`CheckpointActivations`": Case(plain, ours=lambda: [CheckpointActivations("0")]),
-    "a root of a mean, as in RMSE": with_loss(root_of_mean),
+    "the square root of a mean, as in RMSE": with_loss(root_of_mean),
     "a contrastive loss": with_loss(info_nce),
-    "a denominator taken in Python, on text of uneven length": Case(hidden_mean),
+    "a loss that divides by a count made in Python, on text of uneven length": Case(hidden_mean),
     "attention across the batch": with_layer(MIXERS["attending"]),
-    "state that moves with the data, as a codebook does": with_layer(STATEFUL["average"]),
+    "state that changes with the data, such as a codebook": with_layer(STATEFUL["average"]),
     "Hugging Face's CLIP with its own loss": Case(clip),
     "Mixtral with its router's loss": Case(mixtral),
     "torchvision's RetinaNet": Case(retinanet),
     "a second backward pass at the update, as in sharpness-aware training": Case(plain, lambda: [second_pass()]),
     "a hook that clamps a weight's gradient": Case(plain, lambda: [clamping()]),
-    "stock BatchNorm": with_layer(batchnorm),
-    "samples that meet only in batches of more than four": with_layer(
+    "BatchNorm without `AccumulateBatchNorm`": with_layer(batchnorm),
+    "a layer that mixes samples only in batches of more than four": with_layer(
         lambda: Mixed(lambda h: h - h.mean(0) * (len(h) > 4))
     ),
-    "samples that meet only in backward": with_layer(lambda: Mixed(CentredInBackward.apply)),
-    "samples that meet only once training has moved the weights": with_layer(centred_once_trained),
-    "state in a closure of the model's code": with_layer(averaging_in_a_closure),
+    "a layer that mixes samples only in the backward pass": with_layer(lambda: Mixed(CentredInBackward.apply)),
+    "a layer that mixes samples only after training has begun": with_layer(centred_once_trained),
+    "a model that keeps state in a closure": with_layer(averaging_in_a_closure),
     "a model that depends on how far its batch is padded, as with padding on the left": Case(padded_on_the_left),
 }
+EXACT, WARNS, WRONG = "Exact with both callbacks", "You may get a warning", "Wrong without a warning"
 SECTIONS = {
-    "Exact": "The weights end where the real large batch takes them, and nothing is printed.",
-    "Said": "Where the update may differ, an `AccumulationWarning` names the cause and a fix.",
-    "Cannot be seen": (
-        "The model is [examined](real_models.md#the-examination) on a few samples, and these slip past: the update is "
-        "wrong, with no warning. If you know of such a place, name the parts around it with `MicroBatch(modules=…)`. "
-        "[`learn.check_accumulation()`](diagnose/check.ipynb) compares whole windows, and the last column tells "
-        "whether it finds the fault. It looks at two updates, so it would miss one that starts later."
+    EXACT: "You get the same weights as with the real large batch, and no warning.",
+    WARNS: "Where the update may differ, an `AccumulationWarning` tells you the cause and the fix.",
+    WRONG: (
+        "Your model is [tested on a few samples](your_code.md#how-your-model-is-tested), and that test misses these "
+        "cases. If you know of such a layer, name the parts around it with `MicroBatch(modules=…)`.\n\n"
+        "[learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact) compares whole batches, and the last "
+        "column shows whether it finds the problem. It looks at two updates, so it would miss one that starts later."
     ),
 }
-LAST_COLUMNS = {"Cannot be seen": ["the check"]}
+LAST_COLUMNS = {WRONG: ["`check_accumulation`"]}
 INTRODUCTION = """---
-title: Exact, said or unseen
-description: What each kind of set-up gets, as the tests find it
+title: When is the result exact?
+description: Which set-ups give the large batch's update, which warn, and which can go wrong unnoticed
 ---
 
-Each row is a test: an epoch with windows of 8 and micro-batches of 2, against plain fastai with batches of 8.
-*Exact* is an error below 1e-9 in float64. RetinaNet, CLIP and Mixtral compute in float32 in places, and are held to
-1e-7, 1e-5 and 1e-5. `make docs` writes this page from `tests/together/guarantees.py`, and `make test` fails
-if a row is untrue.
+Most set-ups are exact, especially with `MicroBatch`, which is what `to_budget` uses. *Exact* means that the change in
+the weights differs from the real large batch's only by rounding: by less than 1e-5 of its size in float32, and 1e-9 in
+float64. To test your own set-up, run [learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact).
+
+Every row below is a test. It trains for an epoch in float64, 2 samples at a time with an update every 8, and compares
+the weights with those of plain fastai at a batch size of 8. RetinaNet, CLIP and Mixtral use float32 in places, so their
+limits are 1e-7, 1e-5 and 1e-5.
 """
-ENDING = """## Different by design
+ENDING = """## Different on purpose
 
-These give no warning, since you asked for them.
+These differ from the large batch because you asked for them, so there is no warning.
 
-- Dropout and other random layers draw other masks for a split batch. The update is the same in distribution.
-- [Sliding BatchNorm](batchnorm/accumulate_batchnorm.ipynb) estimates the window's statistics. Frozen ones ignore it.
-- [Rotation](rotation/rotate.ipynb) trains some layers at a time.
-- [Truncation](sequences/bptt.ipynb) cuts the gradient in time.
+- Dropout and other random layers draw different masks when a batch is split, much as if you had changed the seed.
+- [AccumulateBatchNorm](batchnorm/accumulate_batchnorm.ipynb) estimates the large batch's statistics unless you pass
+  `exact=True`. With `freeze=True` it keeps the pretrained ones.
+- [RotateLayers](guides/large_models.ipynb#train-a-few-layers-at-a-time) trains only some layers at a time.
+- [Truncated backpropagation](guides/sequences.ipynb) stops the gradient after a number of time steps.
 
-[Several processes](distributed.md), [half precision and devices](precision.md) and
-[pairs of callbacks](compatibility.md) have pages of their own.
+See also [several GPUs](distributed/to_sharded.ipynb), and [compatibility](compatibility.md) for mixed precision and
+pairs of callbacks.
 """
 
 
@@ -191,14 +194,14 @@ def row(name):
     "Its section, and its line there."
     case = CASES[name]
     words = [outcome(case, *tool) for tool in TOOLS.values()]
-    section, last = "Exact", []
+    section, last = EXACT, []
     if "**wrong**" in words:
         wrong = itertools.compress(TOOLS.values(), (word == "**wrong**" for word in words))
         learners = [fresh(case).learner(bs, tool(), *case.shared(), *case.ours()) for bs, tool in wrong]
         is_missed = any(said(learn.check_accumulation)[0].exact for learn in learners)
-        section, last = "Cannot be seen", ["misses it" if is_missed else "finds it"]
+        section, last = WRONG, ["misses it" if is_missed else "finds it"]
     elif "warns" in words:
-        section = "Said"
+        section = WARNS
     return section, line([name, *words, *last])
 
 

@@ -1,4 +1,4 @@
-"""The manual's page of what is exact, said and unseen is true, row by row."""
+"""The manual's page on when the result is exact is true, row by row."""
 
 import pytest
 from guarantees import CASES, PAGE, page, row
