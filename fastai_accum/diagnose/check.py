@@ -116,7 +116,7 @@ class _Comparison:
         )
         kinds = ours.runner.findings.kinds if ours.runner else set()
         causes = [
-            (samples != n_acc, f"divides by n_acc={n_acc}, but the update has {samples} samples"),
+            (samples != n_acc, f"divides by n_acc={n_acc}, but the accumulation window holds {samples} samples"),
             ("sum" in kinds, "divides a sum-reduced loss as if it were a mean"),
             ("ratio" in kinds, "weighs batches by samples, but the loss divides by unignored tokens or class weights"),
         ]
