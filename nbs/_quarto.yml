@@ -45,50 +45,45 @@ website:
           - compatibility.md
           - benchmarks.md
           - releases.md
-      - section: Contributing
+      # Quarto collapses by depth, so Contributing sits one level down.
+      - section: For developers
         contents:
-          - contributing.md
-          - section: Internals
+          - section: Contributing
             contents:
+              - contributing.md
               - routes.md
-              - section: core
-                contents: "core/[0-9]*.ipynb"
-              - section: model
-                contents: "model/[0-9]*.ipynb"
-              - section: loss
-                contents: "loss/[0-9]*.ipynb"
-              - section: batch
-                contents: "batch/[0-9]*.ipynb"
-              - section: utils
-                contents: "utils/[0-9]*.ipynb"
-              - section: measure
-                contents: "measure/[0-9]*.ipynb"
-              - section: batchnorm
-                contents: "batchnorm/[0-9]*.ipynb"
-              - section: budget
-                contents: "budget/[0-9]*.ipynb"
-              - section: checkpointing
-                contents: [{auto: "checkpointing/[0-9]*.ipynb"}, checkpointing/activations.ipynb]
-              - section: diagnose
-                contents: [{auto: "diagnose/[0-9]*.ipynb"}, diagnose/memory.ipynb, diagnose/check.ipynb, diagnose/explain.ipynb, diagnose/gradients.ipynb]
-              - section: distributed
-                contents: "distributed/[0-9]*.ipynb"
-              - section: growth
-                contents: [{auto: "growth/[0-9]*.ipynb"}, growth/surgery.ipynb]
-              - section: hugging_face
-                contents: [{auto: "hugging_face/[0-9]*.ipynb"}, hugging_face/learner.ipynb]
-              - section: logits
-                contents: [{auto: "logits/[0-9]*.ipynb"}, logits/output_layer.ipynb]
-              - section: rotation
-                contents: [rotation/rotate.ipynb]
-              - section: runs
-                contents: "runs/[0-9]*.ipynb"
-              - section: sequences
-                contents: [sequences/unrolling.ipynb, sequences/bptt.ipynb]
-              - section: stepping
-                contents: [{auto: "stepping/[0-9]*.ipynb"}, stepping/in_backward.ipynb]
-              - section: text
-                contents: [{auto: "text/[0-9]*.ipynb"}, text/tokens.ipynb]
+              - auto: "core/[0-9]*.ipynb"
+              - auto: "model/[0-9]*.ipynb"
+              - auto: "loss/[0-9]*.ipynb"
+              - auto: "batch/[0-9]*.ipynb"
+              - auto: "utils/[0-9]*.ipynb"
+              - auto: "measure/[0-9]*.ipynb"
+              - auto: "batchnorm/[0-9]*.ipynb"
+              - auto: "budget/[0-9]*.ipynb"
+              - auto: "checkpointing/[0-9]*.ipynb"
+              - auto: "diagnose/[0-9]*.ipynb"
+              - auto: "distributed/[0-9]*.ipynb"
+              - auto: "growth/[0-9]*.ipynb"
+              - auto: "hugging_face/[0-9]*.ipynb"
+              - auto: "logits/[0-9]*.ipynb"
+              - auto: "runs/[0-9]*.ipynb"
+              - auto: "stepping/[0-9]*.ipynb"
+              - auto: "text/[0-9]*.ipynb"
+              - section: Source of the guides' features
+                contents:
+                  - checkpointing/activations.ipynb
+                  - diagnose/memory.ipynb
+                  - diagnose/check.ipynb
+                  - diagnose/explain.ipynb
+                  - diagnose/gradients.ipynb
+                  - growth/surgery.ipynb
+                  - hugging_face/learner.ipynb
+                  - logits/output_layer.ipynb
+                  - rotation/rotate.ipynb
+                  - sequences/unrolling.ipynb
+                  - sequences/bptt.ipynb
+                  - stepping/in_backward.ipynb
+                  - text/tokens.ipynb
               - demo.ipynb
               - old_paths.ipynb
 
