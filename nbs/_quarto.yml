@@ -17,63 +17,74 @@ website:
     style: floating
     collapse-level: 2
     contents:
-      - index.ipynb
-      - guarantees.md
-      - section: Tutorials
-        contents: tutorials/*.ipynb
-      - section: The large batch
-        contents: [core/accumulate.ipynb, core/micro_batch.ipynb, text/tokens.ipynb, batchnorm/accumulate_batchnorm.ipynb, diagnose/check.ipynb]
-      - section: Less memory
-        contents: [budget/to_budget.ipynb, diagnose/memory.ipynb, logits/output_layer.ipynb, checkpointing/activations.ipynb, stepping/in_backward.ipynb, distributed/to_sharded.ipynb, rotation/rotate.ipynb, sequences/unrolling.ipynb, sequences/bptt.ipynb]
-      - section: More tools
-        contents: [runs/long_runs.ipynb, hugging_face/learner.ipynb, growth/grow.ipynb, diagnose/gradients.ipynb, diagnose/explain.ipynb]
-      - section: Guides
-        contents: [answers.ipynb, real_models.md, your_code.md, moving_over.md, distributed.md, precision.md, resuming.md, compatibility.md]
-      - section: The project
+      - section: Start
         contents:
-          - releases.md
+          - {href: index.ipynb, text: "Out of memory?"}
+          - budget/to_budget.ipynb
+          - moving_over.md
+          - answers.ipynb
+      - section: Guides
+        contents:
+          - guides/images.ipynb
+          - batchnorm/accumulate_batchnorm.ipynb
+          - guides/detection_and_clip.ipynb
+          - guides/language_models.ipynb
+          - guides/text.ipynb
+          - guides/sequences.ipynb
+          - guides/large_models.ipynb
+          - distributed/to_sharded.ipynb
+          - runs/long_runs.ipynb
+          - growth/grow.ipynb
+          - guides/debugging.ipynb
+      - section: Reference
+        contents:
+          - core/micro_batch.ipynb
+          - core/accumulate.ipynb
+          - guarantees.md
+          - your_code.md
+          - compatibility.md
           - benchmarks.md
-          - demo.ipynb
-          - contributing.md
-          - section: Internals
+          - releases.md
+      # Quarto collapses by depth, so Contributing sits one level down.
+      - section: For developers
+        contents:
+          - section: Contributing
             contents:
+              - contributing.md
               - routes.md
-              - glossary.md
-              - section: core
-                contents: "core/[0-9]*.ipynb"
-              - section: model
-                contents: "model/[0-9]*.ipynb"
-              - section: loss
-                contents: "loss/[0-9]*.ipynb"
-              - section: batch
-                contents: "batch/[0-9]*.ipynb"
-              - section: utils
-                contents: "utils/[0-9]*.ipynb"
-              - section: measure
-                contents: "measure/[0-9]*.ipynb"
-              - section: batchnorm
-                contents: "batchnorm/[0-9]*.ipynb"
-              - section: budget
-                contents: "budget/[0-9]*.ipynb"
-              - section: checkpointing
-                contents: "checkpointing/[0-9]*.ipynb"
-              - section: diagnose
-                contents: "diagnose/[0-9]*.ipynb"
-              - section: distributed
-                contents: "distributed/[0-9]*.ipynb"
-              - section: growth
-                contents: "growth/[0-9]*.ipynb"
-              - section: hugging_face
-                contents: "hugging_face/[0-9]*.ipynb"
-              - section: logits
-                contents: "logits/[0-9]*.ipynb"
-              - section: runs
-                contents: "runs/[0-9]*.ipynb"
-              - section: stepping
-                contents: "stepping/[0-9]*.ipynb"
-              - section: text
-                contents: "text/[0-9]*.ipynb"
-              - growth/surgery.ipynb
+              - auto: "core/[0-9]*.ipynb"
+              - auto: "model/[0-9]*.ipynb"
+              - auto: "loss/[0-9]*.ipynb"
+              - auto: "batch/[0-9]*.ipynb"
+              - auto: "utils/[0-9]*.ipynb"
+              - auto: "measure/[0-9]*.ipynb"
+              - auto: "batchnorm/[0-9]*.ipynb"
+              - auto: "budget/[0-9]*.ipynb"
+              - auto: "checkpointing/[0-9]*.ipynb"
+              - auto: "diagnose/[0-9]*.ipynb"
+              - auto: "distributed/[0-9]*.ipynb"
+              - auto: "growth/[0-9]*.ipynb"
+              - auto: "hugging_face/[0-9]*.ipynb"
+              - auto: "logits/[0-9]*.ipynb"
+              - auto: "runs/[0-9]*.ipynb"
+              - auto: "stepping/[0-9]*.ipynb"
+              - auto: "text/[0-9]*.ipynb"
+              - section: Source of the guides' features
+                contents:
+                  - checkpointing/activations.ipynb
+                  - diagnose/memory.ipynb
+                  - diagnose/check.ipynb
+                  - diagnose/explain.ipynb
+                  - diagnose/gradients.ipynb
+                  - growth/surgery.ipynb
+                  - hugging_face/learner.ipynb
+                  - logits/output_layer.ipynb
+                  - rotation/rotate.ipynb
+                  - sequences/unrolling.ipynb
+                  - sequences/bptt.ipynb
+                  - stepping/in_backward.ipynb
+                  - text/tokens.ipynb
+              - demo.ipynb
               - old_paths.ipynb
 
 metadata-files: [nbdev.yml]
