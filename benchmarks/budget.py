@@ -7,9 +7,10 @@ way from there to the whole batch's peak, and 10% above that peak.
   ResNet-50's fit is `fine_tune` with `aug_transforms`, and its other figures are those after unfreezing.
 - The time is an update's, once the first ones have passed, against the quickest setting that keeps the same budget.
   The settings are the four largest powers of two as the micro-batch, with and without `CheckpointActivations()`, and
-  with `AccumulateBatchNorm()` where BatchNorm is split. The quickest is timed again, in turns with ours.
-- Planning is the call to `to_budget`, in such updates.
-- The error is the first gradient's against plain fastai's in float32, with dropout off, where there is no BatchNorm.
+  with the same kind of `AccumulateBatchNorm` as ours where BatchNorm is split. The quickest is timed again, in turns
+  with ours.
+- The error is the first gradient's against plain fastai's in float32, with dropout off. With BatchNorm it is
+  mostly rounding, which flips a few ReLUs, unless the plan estimates the statistics.
 """
 
 import contextlib
@@ -45,6 +46,7 @@ from fastai.vision.all import (
     noop,
     resnet18,
     resnet50,
+    set_seed,
     unet_learner,
     vision_learner,
 )
@@ -60,8 +62,10 @@ from fastai_accum.utils.sizes import read_bytes
 BATCHES = 2  # in an epoch, with one more for validation
 
 
-def pictures(second_block: Any, get_y: Callable[[int], Any], side: int, bs: int, **options: Any) -> Any:
-    images = np.random.default_rng(0).integers(256, size=((BATCHES + 1) * bs, side, side, 3), dtype=np.uint8)
+def pictures(
+    second_block: Any, get_y: Callable[[int], Any], side: int, bs: int, batches: int = BATCHES, **options: Any
+) -> Any:
+    images = np.random.default_rng(0).integers(256, size=((batches + 1) * bs, side, side, 3), dtype=np.uint8)
     block = DataBlock(
         (ImageBlock, second_block),
         get_x=images.__getitem__,
@@ -174,9 +178,9 @@ def has_batchnorm(learn: Any) -> bool:
     return any(isinstance(layer, nn.BatchNorm2d) for layer in learn.model.modules())
 
 
-def by_hand(make: Callable[[], Any], size: int, checkpoints: bool) -> Any:
+def by_hand(make: Callable[[], Any], size: int, checkpoints: bool, exact: bool = False) -> Any:
     learn = quiet(make, unfreezes=True)
-    splitting = [MicroBatch(size), *[AccumulateBatchNorm()] * has_batchnorm(learn)] * (size < learn.dls.train.bs)
+    splitting = [MicroBatch(size), *[AccumulateBatchNorm(exact)] * has_batchnorm(learn)] * (size < learn.dls.train.bs)
     return learn.add_cbs([*splitting, *[CheckpointActivations()] * checkpoints])
 
 
@@ -190,7 +194,7 @@ def least(make: Callable[[], Any]) -> float:
 
 
 def first_gradient(make: Callable[[], Any], budget: int | None) -> Any:
-    learn = quiet(make)
+    learn = quiet(make, unfreezes=True)
     for layer in learn.model.modules():
         if isinstance(layer, nn.Dropout):
             layer.p = 0.0
@@ -199,9 +203,11 @@ def first_gradient(make: Callable[[], Any], budget: int | None) -> Any:
     gradients = []
 
     def note(_: Callback) -> None:
-        gradients.append(parameters_to_vector(parameter.grad for parameter in learn.model.parameters()))
+        gradients.append(parameters_to_vector(each.grad for each in learn.model.parameters() if each.grad is not None))
         raise CancelFitException
 
+    set_seed(0)
+    learn.dls.train.rng.seed(0)
     learn.fit(1, cbs=Callback(before_step=note))
     return gradients[0].double()
 
@@ -211,23 +217,29 @@ plain_gradient = cache(partial(first_gradient, budget=None))
 
 def row(name: str, make: Callable[[], Any], budget: int, settings: dict[Any, tuple[int, float]]) -> list[Any]:
     peak, plans = whole_fit(make, budget)
-    learn = quiet(make, unfreezes=True)
-    start = now()
-    learn.to_budget(budget)
-    planning, error = now() - start, ""
+    learn = quiet(make, unfreezes=True).to_budget(budget)
+    code, bs = learn.within_budget.plan.code, learn.dls.train.bs
+    is_exact = has_batchnorm(learn) and "AccumulateBatchNorm()" not in code
     fitting = [setting for setting, (needed, _) in settings.items() if needed <= budget]
-    best = min(fitting, key=lambda setting: settings[setting][1], default=None)
-    seconds, *theirs = steady([learn, by_hand(make, *best)] if best else [learn])
+    best = min(fitting, key=lambda each: (is_exact and each[0] < bs, settings[each][1]), default=None)
+    seconds, *theirs = steady([learn, by_hand(make, *best, is_exact)] if best else [learn])
     against = f"{seconds / theirs[0]:.2f}× of {best[0]}{' with checkpoints' * best[1]}" if best else ""
-    if not has_batchnorm(learn):
-        ours, reference = first_gradient(make, budget), plain_gradient(make)
-        error = f"{float((ours - reference).norm() / reference.norm()):.0e}"
-    forecast = max(plan.peak for plan in plans)
-    code = re.sub(
-        r"AccumulateBatchNorm\(\)", "BatchNorm", plans[-1].code[1:-1].replace("CheckpointActivations()", "checkpoints")
+    ours, reference = first_gradient(make, budget), plain_gradient(make)
+    figures = [f"{peak / budget:.3f}", f"{max(plan.peak for plan in plans) / peak:.2f}", against]
+    return [
+        name,
+        megabytes(budget),
+        in_short(code),
+        *figures,
+        f"{float((ours - reference).norm() / reference.norm()):.0e}",
+    ]
+
+
+def in_short(code: str) -> str:
+    code = code.replace("AccumulateBatchNorm()", "estimated BatchNorm").replace(
+        "CheckpointActivations()", "checkpoints"
     )
-    figures = [f"{peak / budget:.3f}", f"{forecast / peak:.2f}", against, f"{planning / seconds:.1f}", error]
-    return [name, megabytes(budget), code or "nothing", *figures]
+    return code.replace("AccumulateBatchNorm(exact=True)", "exact BatchNorm")[1:-1] or "nothing"
 
 
 def rows_of(name: str, make: Callable[[], Any]) -> list[list[Any]]:
@@ -247,7 +259,6 @@ def run() -> list[str]:
         "peak / budget",
         "forecast / peak",
         "time against the best",
-        "planning",
         "error",
     ]
     return [table(header, rows)]

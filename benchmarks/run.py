@@ -26,6 +26,7 @@ BENCHMARKS = [
     "scaling",
     "micro_batch",
     "budget",
+    "planning",
     "coupled_models",
     "batchnorm_scratch",
     "batchnorm_finetune",
@@ -41,7 +42,7 @@ BENCHMARKS = [
     "long_runs",
 ]
 # Longest first, with the two that take 10 GB apart. The rest follow, and those that launch processes run alone.
-FIRST = ["budget", "language_models", "batchnorm_finetune", "batchnorm_unet", "batchnorm_exact", "padded_text"]
+FIRST = ["batchnorm_unet", "budget", "language_models", "batchnorm_finetune", "batchnorm_exact", "padded_text"]
 ALONE = ["processes", "sharding"]
 INTRODUCTION = """---
 title: Benchmarks

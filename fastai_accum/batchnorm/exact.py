@@ -67,6 +67,7 @@ class ExactBatchNorm(WindowBatchNorm):
                 yield
             finally:
                 self._stop_solving()
+                self._programs = {}
 
     def clear(self) -> None:
         self._stop_solving()
@@ -119,13 +120,12 @@ class ExactBatchNorm(WindowBatchNorm):
 
     def forecasting(self) -> AbstractContextManager[None]:
         "Wrap a trial of one pass, to have it recorded."
-        self._of_trial = None
         return swapped(self, _is_forecasting=True)
 
     def forecast(self, micro_batches: float, budget: float, is_alone: bool) -> Forecast:
         "From that trial. `budget` is the room for a batch's work."
         assert self.runner is not None
-        program = self._of_trial if is_alone else None
+        program, self._of_trial = self._of_trial if is_alone else None, None  # it holds the batch
         if program is None or (plan := self._schedule(program, micro_batches, budget)) is None:
             return Forecast(_passes(None, len(list(filter(uses_batch_statistics, self.normalising)))), 0)
         free = program.saved_bytes + gradient_bytes(self.runner.learn.model)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -30,6 +30,7 @@ from ..measure.peaks import TRAINING, VALIDATION, PeakMemory
 from ..model.blocks import outermost
 from ..model.norms import batchnorm_layers, uses_batch_statistics
 from ..model.wrappers import unwrapped
+from ..utils.attributes import swapped
 from ..utils.meter import unless_out_of_memory
 from ..utils.torch_private import BatchNorm
 
@@ -47,7 +48,10 @@ def profile_of(learn: Learner, callbacks: Sequence[Callback]) -> Profile | None:
         if not busy:  # the profile calls the model too
             try:
                 busy = True
-                profile = Profile(model, xb or (keywords,))
+                with ExitStack() as stack:  # the first call is an examination's, which has switched BatchNorm off
+                    for layer in batchnorm_layers(model).values():
+                        stack.enter_context(swapped(layer, forward=partial(type(layer).forward, layer)))
+                    profile = Profile(model, xb or (keywords,))
             finally:
                 busy = False
             raise _Profiled(profile)

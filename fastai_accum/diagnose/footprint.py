@@ -35,6 +35,7 @@ def _with_own_optimizer(learn: Learner, twin: Any) -> Iterator[None]:
         if not callable(learn.opt_func):  # built already
             twin.opt_func = copy.deepcopy(learn.opt_func, {id(p): p for p in optimized(learn.opt_func)})
         twin.create_opt()
+        vars(twin)["_has_real_optimizer"] = True
         yield
     finally:
         for parameter in users:
@@ -53,7 +54,7 @@ class Footprint:
         with DryRun(learn, callbacks, dl, moves_weights=True) as run, _with_own_optimizer(learn, run.twin):
             self.resident = bytes_in([*learn.model.parameters(), *learn.model.buffers()])
             run.replace({DO_FIT: self._measure, BACKWARD: self._backward, STEP: self._step})
-            run.fit(updates)
+            run.fit(updates, Callback(after_step=lambda _: self._count_update()))
         if self._updates_left == updates:
             raise ValueError(
                 "No update was made, so there is nothing to measure. Check that the loader yields batches, and that "
@@ -105,6 +106,9 @@ class Footprint:
             self.optimizer = {
                 p: bytes_in(value for value in state if isinstance(value, Tensor)) for p, state in states.items()
             }
+
+    def _count_update(self) -> None:
+        "Not in `_step`, which `StepInBackward` calls for each block."
         self._updates_left -= 1
         if not self._updates_left:
             raise CancelFitException

@@ -21,7 +21,7 @@ from ..model.norms import batchnorm_layers, is_accumulating
 from ..model.wrappers import find_wrapper, unwrapped
 from .obstacles import clips, reader_of_gradients, steps_separately
 from .stepper import Stepper
-from ..utils.fastai_private import STEP, distributed_trainer, is_dry_run
+from ..utils.fastai_private import STEP, distributed_trainer, is_dry_run, takes_steps
 
 # %% ../../nbs/stepping/in_backward.ipynb #4189be37
 def obstacle_in(learn: Learner) -> str | None:
@@ -67,7 +67,7 @@ class StepInBackward(WindowCallback):
     @contextmanager
     def _stepping(self, loop: Loop) -> Iterator[Listener | None]:
         learn = loop.learn
-        if is_dry_run(learn) and STEP in vars(learn):  # check_accumulation wants the gradient itself
+        if not takes_steps(learn) and STEP in vars(learn):  # check_accumulation wants the gradient itself
             yield None
             return
         if not is_dry_run(learn) and steps_separately(learn) is None:

@@ -20,7 +20,7 @@ from ..model.wrappers import unwrapped
 from .final_gradients import FinalGradients, hides_uses
 from .obstacles import clips, unscales
 from ..utils.attributes import overridden, swapped
-from ..utils.fastai_private import BACKWARD, STEP, is_dry_run, optimized
+from ..utils.fastai_private import BACKWARD, STEP, optimized, takes_steps
 
 # %% ../../nbs/stepping/02_stepper.ipynb #e49f66ef
 class Stepper:
@@ -79,7 +79,7 @@ class Stepper:
             self._pass(
                 partial(self._take_norms, next(iter(orders), 2)), partial(self._loss.backward, retain_graph=True)
             )
-        if self.runner.is_trial or is_dry_run(learn):
+        if self.runner.is_trial or not takes_steps(learn):
             self._pass(self._take_room_of_step, self._backward)
             self._loss = None
 

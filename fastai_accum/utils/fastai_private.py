@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'KEPT_ON_CLEAR', 'optimized',
-           'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now',
+           'takes_steps', 'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now',
            'distributed_trainer', 'worker_loader']
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #9194eb93
@@ -30,6 +30,11 @@ def optimized(opt: Any) -> list[Tensor]:
     return [parameter for group in opt.param_lists for parameter in group]
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #0cd16074
+def takes_steps(learn: Any) -> bool:
+    "False for a dry run whose optimizer does nothing."
+    return not is_dry_run(learn) or "_has_real_optimizer" in vars(learn)
+
+
 def is_dry_run(learn: Learner) -> bool:
     "Whether `learn` is a copy that the user's own has made to try something on."
     return "_is_dry_run" in vars(learn)

@@ -47,6 +47,7 @@ from fastai_accum import (
     IdentityBlock,
     MicroBatch,
     RotateLayers,
+    StepInBackward,
 )
 from fastai_accum.budget import choices, chooser
 from fastai_accum.utils.sizes import read_bytes
@@ -225,23 +226,33 @@ def test_batchnorm_keeps_the_whole_batch_where_it_can(memory, added):
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict(), rtol=1e-9, atol=1e-12)
 
 
-def test_batchnorm_that_must_be_split_accumulates_and_says_so():
+def test_batchnorm_that_must_be_split_is_exact():
+    ours, reference = with_batchnorm(), with_batchnorm()
+    start = copy.deepcopy(reference.model)
+    assert peak_of(ours, lambda: ours.to_budget("4MB").fit(1)) <= 4e6 and "exact=True" in ours.within_budget.plan.code
+    reference.fit(1)
+    assert error(ours, reference, start) < EXACT
+
+
+def test_batchnorm_is_estimated_where_exact_would_be_slow_and_it_says_so():
     learn = with_batchnorm()
-    peak, (message,) = said(peak_of, learn, lambda: learn.to_budget("3MB").fit(1))
-    assert peak <= 3e6 and "approximates" in message and "AccumulateBatchNorm" in names(learn)
-    assert "approximates" in repr(learn.within_budget.plan)
-    advised, reference = with_batchnorm([AccumulateBatchNorm(exact=True)]).to_budget("3MB"), with_batchnorm()
+    least = figures(learn)[0]
+    peak, (message,) = said(peak_of, learn, lambda: learn.to_budget(least).fit(1))
+    assert peak <= least and "estimated" in message and "approximates" in repr(learn.within_budget.plan)
+    advised, reference = with_batchnorm([AccumulateBatchNorm(exact=True)]).to_budget(1.1 * least), with_batchnorm()
     start = copy.deepcopy(reference.model)
     advised.fit(1)
     reference.fit(1)
     assert error(advised, reference, start) < EXACT
 
 
-def test_batchnorm_that_must_be_split_later_says_so_then():
+def test_batchnorm_that_must_be_split_later_stays_exact():
     batches = [(randn(8, 5, length), torch.randint(3, (8, length))) for length in (20, 400)]
-    learn = with_batchnorm(data=batches).to_budget("4MB")
-    (message,) = said(learn.fit, 1)[1]
-    assert "approximates" in message and type(learn.model[1][1]) is nn.BatchNorm1d
+    ours, reference = with_batchnorm(data=batches).to_budget("4MB"), with_batchnorm(data=batches)
+    start = copy.deepcopy(reference.model)
+    assert ours.within_budget.plan.code == "[]" and peak_of(ours, lambda: ours.fit(1)) <= 4e6
+    reference.fit(1)
+    assert error(ours, reference, start) < EXACT and type(ours.model[1][1]) is nn.BatchNorm1d
 
 
 class Causal(nn.Module):
@@ -461,3 +472,11 @@ def test_planning_holds_one_set_of_gradients_beside_a_callback_around_the_loss()
     learn = tagger(model, sequences(32, 40), cbs=[Callback(after_pred=lambda _: None)], opt=SGD)
     budget = 3.7 * weights(model).nbytes
     assert peak_of(learn, lambda: learn.to_budget(budget).fit(1)) <= budget and learn.within_budget.plan.size
+
+
+@pytest.mark.parametrize("opt", [SGD, Adam])
+def test_a_memory_report_shows_what_a_step_in_the_backward_pass_saves(opt):
+    learn, plain = heavy([MicroBatch(8), StepInBackward()], opt=opt), heavy([MicroBatch(8)], opt=opt)
+    before, reported = weights(learn.model), learn.memory_report(forecasts=False).peak
+    assert torch.equal(weights(learn.model), before) and reported < 0.9 * plain.memory_report(forecasts=False).peak
+    assert reported == pytest.approx(peak_of(learn, lambda: learn.fit(1)), rel=0.1)
