@@ -1,12 +1,12 @@
 """What planning costs
 
 Three of fastai's own learners, each frozen at first, under Adam. The first budget fits the whole batch, and under the
-second it does not fit once the model is unfrozen. ResNet-18 has 32 images of 128 pixels to a batch, and ViT-Tiny 32 of
-96. The text classifier is a small AWD-LSTM on 16 paragraphs of Python's documentation. Only ResNet-18 has BatchNorm
-outside fastai's head.
+second it does not fit once the model is unfrozen. ResNet-18 has 32 images of 128 pixels to a batch, and ViT-Tiny 16 of
+224. The text classifier is an AWD-LSTM on 16 paragraphs of Python's documentation, so small that an update takes under
+a tenth of a second. Only ResNet-18 has BatchNorm outside fastai's head.
 
-- Planning is the call to `to_budget`, which also plans for unfreezing, in plain updates of the unfrozen model. A process's
-  first plan also imports parts of torch, for a second or two; that is left out.
+- Planning is the call to `to_budget`, which also plans for unfreezing, in plain updates of the unfrozen model. A
+  process's first plan also imports parts of torch, for a second or two; that is left out.
 - `fine_tune` makes 10 frozen and 10 unfrozen updates. Its time includes `to_budget`, and is given over that of the same
   fits with the plans' callbacks pasted in.
 - The stated time is that in the unfrozen plan's table, over the median that its forward and backward passes then took.
@@ -41,9 +41,9 @@ import fastai_accum
 BATCHES = 10
 
 
-def images(name: str, side: int, **options: Any) -> Any:
-    dls = pictures(CategoryBlock, lambda index: index % 10, side, 32, BATCHES)
-    return vision_learner(dls, name, pretrained=False, metrics=accuracy, **options)
+def images(name: str, side: int, bs: int) -> Any:
+    dls = pictures(CategoryBlock, lambda index: index % 10, side, bs, BATCHES)
+    return vision_learner(dls, name, pretrained=False, metrics=accuracy)
 
 
 def text() -> Any:
@@ -61,8 +61,8 @@ def text() -> Any:
 
 
 JOBS = {
-    "ResNet-18": (lambda: images("resnet18", 128), 240e6),
-    "ViT-Tiny": (lambda: images("vit_tiny_patch16_224", 96, img_size=96), 125e6),
+    "ResNet-18": (lambda: images("resnet18", 128, 32), 240e6),
+    "ViT-Tiny": (lambda: images("vit_tiny_patch16_224", 224, 16), 170e6),
     "text classifier": (text, 42e6),
 }
 

@@ -202,15 +202,15 @@ class _AccumBatchNorm(WindowNorm):
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #a2036b26
 class AccumBatchNorm1d(_AccumBatchNorm, nn.BatchNorm1d):
-    "`nn.BatchNorm1d` that takes its statistics over the window while a learner accumulates."
+    "`nn.BatchNorm1d` that takes its statistics over the large batch while a learner accumulates."
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #8994c0d7
 class AccumBatchNorm2d(_AccumBatchNorm, nn.BatchNorm2d):
-    "`nn.BatchNorm2d` that takes its statistics over the window while a learner accumulates."
+    "`nn.BatchNorm2d` that takes its statistics over the large batch while a learner accumulates."
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #f43a3b19
 class AccumBatchNorm3d(_AccumBatchNorm, nn.BatchNorm3d):
-    "`nn.BatchNorm3d` that takes its statistics over the window while a learner accumulates."
+    "`nn.BatchNorm3d` that takes its statistics over the large batch while a learner accumulates."
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #b0ec32f3
 class _AccumSyncBatchNorm(_AccumBatchNorm, nn.SyncBatchNorm):
@@ -274,8 +274,9 @@ def left_alone_message(layers: dict[str, BatchNorm]) -> str:
     names = [f"{name or 'the model'} ({type(layer).__name__})" for name, layer in layers.items()]
     listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
     return (
-        f"Left as it is, and normalising over the micro-batch: {listed}. Only a BatchNorm1d, 2d or 3d with torch's own "
-        "forward can be converted. Move the extra work into a module around a stock layer."
+        f"Left as it is: {listed}. Only a BatchNorm1d, 2d or 3d with torch's own forward can be converted, so this "
+        "sees one micro-batch at a time, and the updates differ from the large batch's. To fix this, move the extra "
+        "work into a module around an ordinary BatchNorm layer."
     )
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #47dde585

@@ -235,7 +235,7 @@ class WindowBatchNorm(Norms):
         if windows and not torch.cat([window.variance for _, _, window in windows]).isfinite().all():
             self.warnings.once(
                 "nan",
-                "A BatchNorm layer's input held NaN or inf, so that window made no update. "
+                "A BatchNorm layer's input held NaN or inf, so that update was skipped. "
                 "Look for them in the inputs, or lower the learning rate.",
             )
             return False

@@ -67,7 +67,9 @@ class Recorder(TorchDispatchMode):
 
     def _number(self, tensor: Tensor) -> int | None:
         known = self._known.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
-        return known[1].get(_layout(tensor)) if known else None
+        number = known[1].get(_layout(tensor)) if known else None
+        self.is_sound &= not (known and known[0] and number is None)  # to hold it would keep an activation alive
+        return number
 
     def read(self, value: Any) -> Any:
         "An argument, as an `Operation` holds it."
@@ -87,7 +89,6 @@ class Recorder(TorchDispatchMode):
         return len(self.sizes) - 1
 
     def _add(self, function: Any, args: Any, kwargs: Any, results: list[Tensor], **more: Any) -> None:
-        args, kwargs = self.read(args), {name: self.read(each) for name, each in kwargs.items()}
         reads = [each.number for each in leaves_in([args, kwargs]) if isinstance(each, Read)]
         numbers = [self._new(each, getattr(function, "is_view", False)) for each in results]
         self.operations.append(Operation(function, args, kwargs, reads, numbers, **more))
@@ -100,12 +101,14 @@ class Recorder(TorchDispatchMode):
             self.is_sound = False
             return func(*args, **kwargs)
         random_state = RandomState() if torch.Tag.nondeterministic_seeded in func.tags else None
+        with DisableTorchFunction():
+            given = self.read(args), {name: self.read(each) for name, each in kwargs.items()}
         result = func(*args, **kwargs)
         with DisableTorchFunction():
             results = operands([result])
             is_alias = func.is_view and len(results) == 1 and _layout(results[0]) == _layout(args[0])
             if results and not is_alias:
-                self._add(func, args, kwargs, results, random_state=random_state)
+                self._add(func, *given, results, random_state=random_state)
         return result
 
     @contextmanager
@@ -118,7 +121,7 @@ class Recorder(TorchDispatchMode):
 
     def add_layer(self, site: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, y: Tensor) -> None:
         with DisableTorchFunction():
-            self._add(site, (x, weight, bias, eps), {}, [y], is_layer=True)
+            self._add(site, self.read([x, weight, bias, eps]), {}, [y], is_layer=True)
 
     def program(self, output: Any, copied_bytes: int = 0) -> "Program | None":
         "Call while the pass's graph exists. `copied_bytes` are those of inputs that only the program keeps alive."

@@ -41,8 +41,8 @@ from ..utils.sizes import bytes_in, show_bytes
 
 # %% ../../nbs/budget/00_sizing.ipynb #9fa59e93
 ADVICE = {
-    STEPPING: "No micro-batch size changes that. Freeze layers, or use an optimizer with less state.",
-    LOADING: "The loader's transforms run on the whole batch. Load smaller batches, and use AccumulateGradients.",
+    STEPPING: "A smaller micro-batch would not help. Call learn.freeze(), or use an optimizer with less state.",
+    LOADING: "The loader builds the whole batch at once. To avoid that, lower bs and add AccumulateGradients.",
 }
 
 # %% ../../nbs/budget/00_sizing.ipynb #44ee5cdc

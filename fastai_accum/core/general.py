@@ -226,7 +226,7 @@ class General(Window):
             self.runner.warnings.once(
                 "batchnorm in loss",
                 "The loss or a callback runs the model's BatchNorm layers again, and their statistics for that call "
-                "are estimated, so the update is approximate. Make that call in the model's forward.",
+                "are estimated, so the update is approximate. To fix this, move that call into forward.",
             )
 
     def correction(self) -> float | None:

@@ -47,6 +47,7 @@ SOLVED = {
     "one layer twice": lambda m, x: m.b(m.a(m.a(x).tanh()).tanh()),
     "a detached branch": lambda m, x: m.b(m.a(x)) + m.a(x).detach() ** 2,
     "a custom Function": lambda m, x: m.b(Swish.apply(m.a(x))),
+    "a shape changed in place": lambda m, x: m.b(m.a(x).tanh().clone().unsqueeze_(1).sum(1)),
     "chunks": lambda m, x: m.b(torch.cat(m.a(x).chunk(2, 1)[::-1], 1).tanh()),
 }
 

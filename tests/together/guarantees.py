@@ -100,7 +100,7 @@ def padded_on_the_left():
 
 
 def batchnorm():
-    return nn.Sequential(nn.BatchNorm1d(4), nn.Tanh())
+    return nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten(), nn.Tanh())
 
 
 CASES = {
@@ -128,7 +128,8 @@ CASES = {
     "torchvision's RetinaNet": Case(retinanet),
     "a second backward pass at the update, as in sharpness-aware training": Case(plain, lambda: [second_pass()]),
     "a hook that clamps a weight's gradient": Case(plain, lambda: [clamping()]),
-    "BatchNorm without `AccumulateBatchNorm`": with_layer(batchnorm),
+    "BatchNorm in a head or a tabular model": with_layer(lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Tanh())),
+    "other BatchNorm, without `AccumulateBatchNorm`": with_layer(batchnorm),
     "a layer that mixes samples only in batches of more than four": with_layer(
         lambda: Mixed(lambda h: h - h.mean(0) * (len(h) > 4))
     ),
