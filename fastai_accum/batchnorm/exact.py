@@ -126,6 +126,8 @@ class ExactBatchNorm(WindowBatchNorm):
         "From that trial. `budget` is the room for a batch's work."
         assert self.runner is not None
         program, self._of_trial = self._of_trial if is_alone else None, None  # it holds the batch
+        if self.runner.route.is_needed and self.options.max_passes != 1:  # the trial has made every pass
+            return Forecast(1, 0)
         if program is None or (plan := self._schedule(program, micro_batches, budget)) is None:
             return Forecast(_passes(None, len(list(filter(uses_batch_statistics, self.normalising)))), 0)
         free = program.saved_bytes + gradient_bytes(self.runner.learn.model)

@@ -94,7 +94,7 @@ class WithinBudget(WindowCallback):
             return make_plan(learn, self._budget(learn))
         if (unfreezing := unfrozen(learn)) is None:
             return self._for_unfrozen(learn, on_trial)
-        with unfreezing, may_fail() as failure:
+        with unfreezing, may_fail(even_for_memory=True) as failure:
             later = self._for_unfrozen(learn, on_trial)
         if failure.name == NothingFits.__name__:
             with unfrozen(learn) or nullcontext():

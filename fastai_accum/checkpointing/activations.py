@@ -59,7 +59,7 @@ class CheckpointActivations(WindowCallback):
         self._modules = None if isinstance(modules, str) and modules == "auto" else modules
         self._memory = None if memory is None else read_bytes(memory)
         if self._memory and self._modules is not None:
-            raise ValueError("memory decides which modules are recomputed, so give either modules or memory, not both.")
+            raise ValueError("memory decides which modules are recomputed. Give it alone, and leave modules as 'auto'.")
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _setup(self, is_fit: bool) -> Setup:

@@ -81,7 +81,7 @@ def test_stock_accumulations_window(n_acc, cause):
 def test_batchnorm_is_named(accumulate):
     check = learner(with_batchnorm(), classes(), 2, F.cross_entropy, [accumulate(16)]).check_accumulation()
     assert not check.exact
-    assert "2 BatchNorm layers see 2 samples" in check.causes[0] and "AccumulateBatchNorm()" in check.causes[0]
+    assert "2 BatchNorm layers see 2 samples" in check.causes[0] and "use MicroBatch()" in check.causes[0]
 
 
 def test_a_coupled_loss_is_named():

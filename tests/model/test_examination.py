@@ -237,7 +237,7 @@ def test_only_the_batchnorm_that_is_split_is_counted():
 @pytest.mark.parametrize("whole_loss", ["auto", True])
 def test_stock_batchnorm_is_not_left_with_one_row(whole_loss):
     learn = learner(
-        nn.Sequential(mlp(), nn.BatchNorm1d(3)).double(),
+        nn.Sequential(mlp(), nn.Unflatten(1, (3, 1)), nn.BatchNorm1d(3), nn.Flatten()).double(),
         classes(9),
         9,
         F.cross_entropy,

@@ -113,11 +113,12 @@ CASES = {
         lambda: gather(n_samples=WINDOW, rescale=lambda pred, y: (y != 0).sum()),
     ),
     "batchnorm": (
-        lambda: plain(nn.BatchNorm1d(4)),
+        lambda: plain(nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten())),
         split,
-        r"add AccumulateBatchNorm\(\)",
+        r"add AccumulateBatchNorm\(exact=True\)",
         lambda: split(AccumulateBatchNorm(exact=True)),
     ),
+    "batchnorm on rows": (lambda: plain(nn.BatchNorm1d(4)), gather, r"use MicroBatch\(\)", split),
     "too few passes": (
         lambda: plain(nn.BatchNorm1d(4)),
         lambda: split(AccumulateBatchNorm(exact=True, max_passes=1)),
