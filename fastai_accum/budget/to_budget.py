@@ -72,7 +72,7 @@ class WithinBudget(WindowCallback):
     _stateattrs = ("_current", "_unfrozen", "_shown")
     _current: Plan | None = None
     _unfrozen: tuple[Hashable, Plan] | None = None  # and what it was made for
-    _shown: tuple[BudgetPlan, ...] = ()  # the latest tables
+    _shown: tuple[dict[str, str], ...] = ()  # the latest tables
 
     def __init__(self, memory: int | None) -> None:
         self._memory, self._warnings = memory, Warnings()
@@ -116,10 +116,9 @@ class WithinBudget(WindowCallback):
             self._warnings.once("batchnorm", _APPROXIMATES)
         self._replace(learn, plan.callbacks)
         self._current, self.plan, self._planned_for = plan, plan.table, need_of(learn)
-        if not any(plan.table is each for each in self._shown) and not (
-            is_fully_sharded(learn.model) and dist.get_rank()
-        ):
-            self._shown = (*self._shown[-1:], plan.table)
+        rows = plan.table.rows | {"time": ""}  # which differs each time it is measured
+        if rows not in self._shown and not (is_fully_sharded(learn.model) and dist.get_rank()):
+            self._shown = (*self._shown[-1:], rows)
             show_plan(plan.table)
 
     def _replace(self, learn: Learner, added: list[Callback]) -> None:

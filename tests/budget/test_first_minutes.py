@@ -107,6 +107,13 @@ def test_one_table_for_each_plan_that_is_trained(starts_frozen, memory, tables, 
     assert (first + capsys.readouterr().out).count("forecast peak") == tables
 
 
+def test_a_callback_for_one_fit_does_not_bring_the_same_table_again(capsys):
+    learn = tagger().to_budget("1GB")
+    first = learn.within_budget.plan
+    learn.fit(1, cbs=Callback(before_batch=noop))
+    assert learn.within_budget.plan is not first and capsys.readouterr().out.count("forecast peak") == 1
+
+
 def test_fine_tune_refuses_before_its_frozen_epochs():
     least, frozen, _ = figures(heavy())
     learn = heavy([steps := Watch("before_step", lambda _: None)])
