@@ -3,13 +3,15 @@
 Three of fastai's own learners, each frozen at first, under Adam. The first budget fits the whole batch, and under the
 second it does not fit once the model is unfrozen. ResNet-18 has 32 images of 128 pixels to a batch, and ViT-Tiny 16 of
 224. The text classifier is an AWD-LSTM on 16 paragraphs of Python's documentation, so small that an update takes under
-a tenth of a second. Only ResNet-18 has BatchNorm outside fastai's head.
+a tenth of a second: the cost of measuring each operation, and of testing that the model can be split, shows most there.
+Only ResNet-18 has BatchNorm outside fastai's head.
 
 - Planning is the call to `to_budget`, which also plans for unfreezing, in plain updates of the unfrozen model. A
   process's first plan also imports parts of torch, for a second or two; that is left out.
 - `fine_tune` makes 10 frozen and 10 unfrozen updates. Its time includes `to_budget`, and is given over that of the same
   fits with the plans' callbacks pasted in.
 - The stated time is that in the unfrozen plan's table, over the median that its forward and backward passes then took.
+  A plan is timed on the first batch, which in fastai's text loader is the longest.
 - The error is that of the unfrozen plan's first gradient against plain fastai's, in float32 and without dropout.
 """
 
