@@ -4162,6 +4162,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_accum/utils/meter.py'),
                                           'fastai_accum.utils.meter._storages': ( 'utils/meter.html#_storages',
                                                                                   'fastai_accum/utils/meter.py'),
+                                          'fastai_accum.utils.meter._weight_gradient_scratch': ( 'utils/meter.html#_weight_gradient_scratch',
+                                                                                                 'fastai_accum/utils/meter.py'),
                                           'fastai_accum.utils.meter.coming_results': ( 'utils/meter.html#coming_results',
                                                                                        'fastai_accum/utils/meter.py'),
                                           'fastai_accum.utils.meter.is_out_of_memory': ( 'utils/meter.html#is_out_of_memory',

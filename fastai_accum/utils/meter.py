@@ -135,6 +135,20 @@ def _convolution_scratch(x: Tensor, weight: Tensor, y: Tensor, settings: Sequenc
     twice = 2 * sides[is_transposed] * (max(stride) > 1)
     return max(sum(sides), twice) + weight.nbytes
 
+
+def _weight_gradient_scratch(x: Tensor, weight: Tensor, y: Tensor, settings: Sequence[Any]) -> int:
+    "Without AVX-512, oneDNN has only its general kernel for some shapes, and that takes much room for each thread."
+    _, _, dilation, is_transposed, _, groups = settings
+    image, patches = (y, x) if is_transposed else (x, y)
+    is_taller = any(kernel > side for kernel, side in zip(weight.shape[2:-1], image.shape[2:-1], strict=True))
+    has_odd_groups = groups > 1 and weight.shape[1] > 1 and weight.shape[1] % 8
+    is_unusual = is_taller or max(dilation) > 1 or weight.shape[-1] >= 14 or has_odd_groups
+    if not is_unusual or torch.backends.cpu.get_cpu_capability() == "AVX512" or unfolds_patches(x, weight, settings):
+        return 0
+    places, threads = math.prod(patches.shape[2:]), torch.get_num_threads()
+    columns = places * math.prod(weight.shape[1:]) * weight.element_size()
+    return (4 * weight.nbytes + columns) * (threads if places < 256 * threads else 1)  # they share a large image
+
 # %% ../../nbs/utils/11_meter.ipynb #21a79695
 _aten = torch.ops.aten
 _TAKE_ANY_STRIDES = names(
@@ -159,7 +173,8 @@ def scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor]) ->
     if operation is _aten.convolution.default:
         own = _convolution_scratch(args[0], args[1], results[0], args[3:9])
     elif operation is _aten.convolution_backward.default:
-        own = _convolution_scratch(args[1], args[2], args[0], args[4:10])
+        call, trains_weight = (args[1], args[2], args[0], args[4:10]), args[10][1]
+        own = max(_convolution_scratch(*call), _weight_gradient_scratch(*call) if trains_weight else 0)
     elif operation is _aten.native_batch_norm_backward.default:
         own = args[0].nbytes
     elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):

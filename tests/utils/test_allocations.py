@@ -35,6 +35,34 @@ def test_the_meters_peak_is_near_the_profilers(name, dtype):
     assert 0.95 < usage.peak / profiled_peak(run) < 1.5
 
 
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX2", reason="other CPUs have other kernels")
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "make, side",
+    [
+        (partial(nn.Conv2d, 128, 128, 3, padding=1), 2),
+        (partial(nn.Conv2d, 128, 128, 3, padding=1), 3),
+        (partial(nn.Conv2d, 128, 128, 3, padding=2, dilation=2), 8),
+        (partial(nn.Conv2d, 32, 32, 3, padding=2, dilation=2), 64),
+        (partial(nn.Conv2d, 3, 192, 16, stride=16), 32),
+        (partial(nn.Conv2d, 256, 256, 3, padding=1, groups=64), 4),
+        (partial(nn.ConvTranspose2d, 128, 128, 4, stride=2, padding=1), 1),
+    ],
+)
+def test_the_scratch_of_a_weights_gradient_is_counted(make, side, threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    layer = make()
+
+    def run():
+        layer(torch.randn(4, layer.in_channels, side, side)).sum().backward()
+        layer.zero_grad()
+
+    with measure_memory(CPU) as usage:
+        run()
+    assert 0.95 < usage.peak / profiled_peak(run) < 1.5
+
+
 def test_logits_that_are_transposed_are_copied():
     logits, targets = torch.randn(4, 50, 1000).mT, torch.zeros(4, 50).long()
     with measure_memory(CPU) as usage:
