@@ -8,6 +8,7 @@ micro-batches.
   over a fit of two updates, less the batch's inputs, against that of the same fit with stock BatchNorm.
 - *Half* is `MicroBatch(4)` with it, under `to_budget`. The budget is the weights, their gradients, and half of what
   else the real batch needs. The peak is given against the real batch's, both without weights and gradients.
+  ResNet-18 at 64 pixels has no such plan on a CPU without AVX-512, where one convolution's scratch space is too large.
 - The error is that of one update's gradient against the real batch's, in float64.
 """
 
@@ -76,6 +77,6 @@ def row(name: str, side: int, updates: int) -> list[str]:
 
 
 def run() -> list[str]:
-    rows = [("resnet18", 64, 7), ("resnet50", 64, 5), ("resnet18", 160, 5), ("resnet50", 128, 4)]
+    rows = [("resnet18", 96, 7), ("resnet50", 64, 5), ("resnet18", 160, 5), ("resnet50", 128, 4)]
     header = ["", "error", "passes at the least memory", "its peak", "passes at half", "its peak"]
     return [table(header, [row(*each) for each in rows])]
