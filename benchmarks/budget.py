@@ -203,12 +203,14 @@ def first_gradient(make: Callable[[], Any], budget: int | None) -> Any:
     gradients = []
 
     def note(_: Callback) -> None:
-        gradients.append(parameters_to_vector(each.grad for each in learn.model.parameters() if each.grad is not None))
+        # Adam's first average is a share of the gradient, which `StepInBackward` never holds whole.
+        states = [learn.opt.state.get(each, {}) for each in learn.model.parameters()]
+        gradients.append(parameters_to_vector(each["grad_avg"] for each in states if "grad_avg" in each))
         raise CancelFitException
 
     set_seed(0)
     learn.dls.train.rng.seed(0)
-    learn.fit(1, cbs=Callback(before_step=note))
+    learn.fit(1, cbs=Callback(after_step=note))
     return gradients[0].double()
 
 

@@ -148,7 +148,7 @@ class _Run(NamedTuple):
     "What a trial has shown."
 
     timeline: Timeline
-    kept: float  # of the whole batch's predictions
+    kept: float  # of the whole batch's predictions, and on the model
     seconds: float | None  # None if the meter has blurred them
     exact: Forecast | None
 
@@ -242,12 +242,17 @@ class SizeSearch:
             with norms.forecasting():
                 timeline = sizing.measure(trial, size)
             exact = norms.forecast(samples / size, sizing.room(), is_alone=not bucket_bytes(self.shared.learn))
-            return _Run(timeline, sizing.kept, None, exact)
+            return _Run(timeline, sizing.kept + sizing.left, None, exact)
         timeline = sizing.measure(trial, size)
         seconds, measuring = self._backward_ended - start, sizing.usage.seconds
         # An accelerator works while the meter does, and cuDNN's first call is slow.
         is_fair = runner.device.type == "cpu" and self.shared.examinations.count == examinations
-        return _Run(timeline, sizing.kept, seconds - measuring if is_fair and 5 * measuring < seconds else None, None)
+        return _Run(
+            timeline,
+            sizing.kept + sizing.left,
+            seconds - measuring if is_fair and 5 * measuring < seconds else None,
+            None,
+        )
 
     def _search(self, run: Callable[[int], Timeline], runner: Runner, samples: int) -> int:
         most = int(min(samples, self.size or self._most))  # a GAN's two steps share a size

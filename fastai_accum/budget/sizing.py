@@ -38,6 +38,7 @@ from ..utils.fastai_private import is_dry_run
 from ..utils.meter import Usage, measure_memory
 from ..utils.nests import tensors_in
 from ..utils.sizes import bytes_in, show_bytes
+from ..utils.snapshot import Snapshot
 
 # %% ../../nbs/budget/00_sizing.ipynb #9fa59e93
 ADVICE = {
@@ -82,6 +83,7 @@ class BudgetSizing(AutoSizing):
         self._failures = 0  # in a row
         self.usage = Usage()  # of the latest trial
         self.kept = 0.0  # the whole batch's predictions, by the latest trial
+        self.left = 0  # on the model, likewise; the next batch keeps that to its end, in case of a redo
         self._is_lifted = False  # the ceiling, for a window that holds too much of the whole batch at any size
 
     def room(self) -> float:
@@ -96,8 +98,14 @@ class BudgetSizing(AutoSizing):
         with self.with_gradients(), measure_memory(self.memory.device, True, room / MARGIN) as usage:
             self.usage = usage
             self.kept = trial(size)
+        held += self.left
         kept = 0 if self._is_lifted and self.kept < math.inf else self.kept
         return [*timeline_of(usage, held + kept), held + 2 * MARGIN * kept]  # joining them takes a copy
+
+    def restore(self, start: Snapshot) -> None:
+        before = self.usage.current
+        start.restore()
+        self.left = max(0, before - self.usage.current)
 
     @property
     def reached(self) -> float:

@@ -28,6 +28,7 @@ from ..utils.fastai_private import is_dry_run
 from ..utils.graphs import forget_failed_backward
 from ..utils.meter import OverBudget, is_out_of_memory
 from ..utils.replicas import Reason, Replicas, Setback
+from ..utils.snapshot import Snapshot
 from ..utils.torch_private import has_output_hook
 
 # %% ../../nbs/core/13_attempts.ipynb #f3065802
@@ -62,6 +63,10 @@ class Sizing:
     def watching(self, batch: Batch, size: int) -> AbstractContextManager[Any]:
         "Wrap the work on `batch`."
         return nullcontext()
+
+    def restore(self, start: Snapshot) -> None:
+        "Put the model back as it was before the batch."
+        start.restore()
 
     def shrink(self, size: int, refusal: str = "") -> None:
         "`size` ran out of memory, with this error message."

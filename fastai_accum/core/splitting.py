@@ -169,7 +169,7 @@ class Splitting(Source):
             runner.drop_graph()
             if self._start is None:  # then nothing has run yet
                 self._start = runner.snapshot()
-            self._start.restore()
+            self._sizing().restore(self._start)
 
         attempts = Attempts(
             runner,

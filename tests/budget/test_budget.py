@@ -92,6 +92,20 @@ def names(learn):
     return sorted(type(each).__name__ for each in learn.cbs if type(each).__module__.startswith("fastai_accum"))
 
 
+class KeepsItsInput(nn.Module):
+    "As a U-Net's hooks do."
+
+    def forward(self, x):
+        self.latest = x.detach().clone()
+        return x
+
+
+def test_the_forecast_counts_what_the_batch_before_has_left_on_the_model():
+    learn = tagger(per_token(norm=KeepsItsInput))
+    peak = peak_of(learn, lambda: learn.to_budget("40MB").fit(1))
+    assert 0.98 < learn.within_budget.plan.peak / peak < 1.05
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("times_least", [1, 1.5, 4, 30])
 def test_it_holds_is_forecast_and_is_exact(times_least, monkeypatch):
