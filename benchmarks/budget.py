@@ -200,18 +200,12 @@ def first_gradient(make: Callable[[], Any], budget: int | None) -> Any:
             layer.p = 0.0
     if budget:
         learn.to_budget(budget)
-    gradients = []
-
-    def note(_: Callback) -> None:
-        # Adam's first average is a share of the gradient, which `StepInBackward` never holds whole.
-        states = [learn.opt.state.get(each, {}) for each in learn.model.parameters()]
-        gradients.append(parameters_to_vector(each["grad_avg"] for each in states if "grad_avg" in each))
-        raise CancelFitException
-
     set_seed(0)
     learn.dls.train.rng.seed(0)
-    learn.fit(1, cbs=Callback(after_step=note))
-    return gradients[0].double()
+    updates(learn, 1, noop)
+    # Adam's first average is a share of the gradient, which `StepInBackward` never holds whole.
+    states = [learn.opt.state.get(each, {}) for each in learn.model.parameters()]
+    return parameters_to_vector(each["grad_avg"] for each in states if "grad_avg" in each).double()
 
 
 plain_gradient = cache(partial(first_gradient, budget=None))

@@ -24,6 +24,7 @@ from .dry_run import collator_of
 from ..model.quantised import scales_of
 from ..model.shards import gathered_bytes
 from ..model.wrappers import find_wrapper
+from ..utils.attributes import is_a
 from ..utils.devices import device_of, free_memory
 from ..utils.fastai_private import distributed_trainer, optimized
 from ..utils.meter import may_fail, measure_memory
@@ -197,7 +198,9 @@ class HeldMemory:
 
     def batch(self, batch: Batch) -> int:
         "With what the loader keeps for it, and what callbacks have replaced."
-        return math.ceil(batch.nbytes * (1 + self._loading().kept)) + batch.replaced_bytes
+        # fastai's GAN keeps the latest batch that it has generated, on the CPU.
+        generated = self.device.type == "cpu" and any(is_a(each, "GANTrainer") for each in self.learn.cbs)
+        return math.ceil(batch.nbytes * (1 + generated + self._loading().kept)) + batch.replaced_bytes
 
     def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
         "The peaks that come after the work on `batch`, while the learner still holds that and a `prediction`."

@@ -427,6 +427,14 @@ def test_both_steps_of_a_gan_are_covered(is_planned):
     assert not is_planned or ours.within_budget.plan.peak == pytest.approx(peak, rel=0.1)
 
 
+def test_the_forecast_counts_the_images_that_a_gan_keeps():
+    dls = learner(nn.Linear(1, 1), (randn(32, 4), randn(32, 20_000)), 16, F.mse_loss).dls
+    losses = lambda fake, *_: -fake.mean(), lambda real, fake: fake.mean() - real.mean()
+    learn = GANLearner(dls, nn.Linear(4, 20_000).double(), nn.Linear(20_000, 1).double(), *losses)
+    with learn.no_bar(), learn.no_logging():
+        assert peak_of(learn, lambda: learn.to_budget("50MB").fit(2)) <= learn.within_budget.plan.peak
+
+
 def test_a_search_never_goes_over():
     "The weights' gradient hides the activations at first, so the first peaks point far too high."
     model = ClassesFirst()
