@@ -11,6 +11,7 @@ way from there to the whole batch's peak, and 10% above that peak.
   with ours.
 - The error is the first gradient's against plain fastai's in float32, with dropout off. With BatchNorm it is
   mostly rounding, which flips a few ReLUs, unless the plan estimates the statistics.
+  The section "Exact BatchNorm" measures it in float64.
 """
 
 import contextlib
