@@ -13,12 +13,10 @@ from dataclasses import replace
 from functools import partial
 
 import fastai.callback.schedule  # noqa: F401  adds Learner.fine_tune
-import torch
 import torch.distributed as dist
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import patch
-from torch import nn
 
 from ..batch.rows import Batch, take_samples
 from ..batchnorm.exact import ExactBatchNorm, solving
