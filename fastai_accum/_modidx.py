@@ -2805,6 +2805,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'fastai_accum.loss.terms.guarded': ('loss/terms.html#guarded', 'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.nonzero': ('loss/terms.html#nonzero', 'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.total': ('loss/terms.html#total', 'fastai_accum/loss/terms.py'),
+                                         'fastai_accum.loss.terms.wide_dtype': ('loss/terms.html#wide_dtype', 'fastai_accum/loss/terms.py'),
                                          'fastai_accum.loss.terms.worth': ('loss/terms.html#worth', 'fastai_accum/loss/terms.py')},
             'fastai_accum.loss.trace': { 'fastai_accum.loss.trace.LossTrace': ('loss/trace.html#losstrace', 'fastai_accum/loss/trace.py'),
                                          'fastai_accum.loss.trace.LossTrace.__init__': ( 'loss/trace.html#losstrace.__init__',

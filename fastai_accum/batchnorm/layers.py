@@ -63,9 +63,10 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     if needs_x:
         sums, size = site.backward(index, torch.stack([dweight, dbias]), size, position.loss_scale)
         site.zeros = torch.zeros_like(mean) if site.zeros is None else site.zeros
-        # The sums times weight / deviation, in one kernel.
-        slope, shift = torch.native_batch_norm(sums, weight, None, site.zeros, variance, False, 0.0, eps)[0].unbind()
-        dx.sub_(torch.native_batch_norm(x, slope, shift, mean, variance, False, 0.0, eps)[0], alpha=1 / size)
+        means = sums / size  # first: the last kernel's result may be in float16, where the batch's sum overflows
+        # The means times weight / deviation, in one kernel.
+        slope, shift = torch.native_batch_norm(means, weight, None, site.zeros, variance, False, 0.0, eps)[0].unbind()
+        dx.sub_(torch.native_batch_norm(x, slope, shift, mean, variance, False, 0.0, eps)[0])
     return dx, dweight if needs_weight else None, dbias if needs_bias else None, None, None
 
 # %% ../../nbs/batchnorm/01_layers.ipynb #4c34836a

@@ -21,6 +21,7 @@ from ..core.callback import Setup, WindowCallback
 from ..core.events import Listener
 from ..core.loop import Loop
 from ..core.splitting import Splitting
+from ..loss.terms import wide_dtype
 from ..measure.dry_run import first_batch
 from ..model.norms import batchnorm_layers, uses_batch_statistics
 from ..model.shards import refuse_shards
@@ -103,7 +104,7 @@ class _NoiseEstimate:
 # %% ../../nbs/diagnose/gradients.ipynb #901046cc
 def _squared_length(gradient: Tensor) -> Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    length: Tensor = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    length: Tensor = torch.linalg.vector_norm(values, dtype=wide_dtype(values))
     return length.square()
 
 # %% ../../nbs/diagnose/gradients.ipynb #b7971fef

@@ -105,7 +105,7 @@ class ShardedProcesses(SharedProcesses):
         everyones = replicas.exchange_tensors([each.grad for each in others], self.runner.device) if others else []
         for parameter, *gradients in zip(others, *everyones, strict=True):
             found = [each for each in gradients if each is not None]
-            parameter.grad = total(found) / replicas.count if found else None
+            parameter.grad = total([each / replicas.count for each in found]) if found else None
 
     def settle(self) -> None:
         pass

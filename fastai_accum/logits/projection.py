@@ -18,6 +18,7 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..loss.terms import wide_dtype
 from ..model.in_place import product
 from ..utils.graphs import TrueGradient
 from ..utils.torch_private import version
@@ -230,4 +231,7 @@ def class_loss_by_row(logits: Logits, rows: Tensor, function: Any, target: Tenso
         return losses.new_zeros(len(targets)).index_copy(0, counted, losses).view(target.shape)
     if reduction == "sum":
         return losses.sum()
-    return losses.mean() if weight is None else losses.sum() / weight[targets[counted]].sum()
+    if weight is None:
+        return losses.mean()
+    wide = wide_dtype(losses)
+    return (losses.sum(dtype=wide) / weight[targets[counted]].sum(dtype=wide)).to(losses.dtype)

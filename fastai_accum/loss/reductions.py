@@ -20,7 +20,7 @@ from fastai_accum.loss.stock import (
     mean_denominator,
     parameter_names,
 )
-from .terms import NO_GUARD, Count, Term, as_count, nonzero, worth
+from .terms import NO_GUARD, Count, Term, as_count, nonzero, wide_dtype, worth
 from ..utils.deferred import Deferred
 from ..utils.torch_private import legacy_reduction
 
@@ -198,9 +198,8 @@ class Reductions:
             return unreduced
         count: Count = 1
         if reduction == "mean":
-            count = as_count(
-                counted.sum() if weight is None else (weight.detach()[target.long() * counted] * counted).sum()
-            )
+            weights = counted if weight is None else weight.detach()[target.long() * counted] * counted
+            count = as_count(weights.sum(dtype=None if weight is None else wide_dtype(weight)))
         is_half = arguments["input"].dtype == torch.float16
         if not isinstance(count, Tensor) and count and not is_half:
             return Term("ratio" if reduction == "mean" else "sum", function(**arguments), count)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Count', 'Kind', 'Key', 'Guard', 'NO_GUARD', 'READS_ARE_FREE', 'SUMS', 'SAMPLES', 'as_count', 'nonzero', 'guarded',
-           'Term', 'total', 'worth', 'Tally', 'Totals', 'add_totals', 'WindowLoss', 'GradientWeights']
+           'Term', 'total', 'wide_dtype', 'worth', 'Tally', 'Totals', 'add_totals', 'WindowLoss', 'GradientWeights']
 
 # %% ../../nbs/loss/00_terms.ipynb #f7a88780
 from collections.abc import Mapping, Sequence
@@ -61,6 +61,11 @@ class Term(NamedTuple):
 def total(tensors: Sequence[Tensor]) -> Tensor:
     "The sum of one or more tensors."
     return sum(tensors[1:], tensors[0])
+
+# %% ../../nbs/loss/00_terms.ipynb #813ad61d
+def wide_dtype(tensor: Tensor) -> torch.dtype:
+    "Return the type in which to sum `tensor`: at least float32, since half precision overflows or rounds."
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 # %% ../../nbs/loss/00_terms.ipynb #87ef6076
 def worth(terms: Sequence[Term]) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from ..loss.terms import wide_dtype
 from ..loss.trace import untraced
 from .runs import is_dense
 from ..utils.attributes import is_opaque
@@ -32,7 +33,9 @@ def checksum(nest: Any) -> Tensor:
     with DisableTorchFunction(), torch.no_grad():
         dense = [each for each in map(glimpse, tensors_in(nest)) if is_dense(each)]
         wide = [each if each.is_floating_point() or each.is_complex() else each.float() for each in dense]
-        lengths = [torch.linalg.vector_norm(each.as_subclass(Tensor), 1).float() for each in wide]
+        lengths = [
+            torch.linalg.vector_norm(each.as_subclass(Tensor), 1, dtype=wide_dtype(each)).float() for each in wide
+        ]
         return torch.stack([each.to(lengths[0].device) for each in lengths]) if lengths else torch.zeros(0)
 
 # %% ../../nbs/model/04_recompute.ipynb #71afafd9

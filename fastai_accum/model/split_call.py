@@ -18,7 +18,7 @@ from ..batch.axes import tensor_axes
 from ..batch.rows import Batch, take_samples
 from ..loss.origins import BY_USER
 from ..loss.proof import Agreement, Proof, Traced, Trials
-from ..loss.terms import NO_GUARD, READS_ARE_FREE, Term
+from ..loss.terms import NO_GUARD, READS_ARE_FREE, Term, wide_dtype
 from ..loss.trace import LossTrace
 from .half_sums import HalfSums
 from .hooks import has_users_hook, without_hooks
@@ -281,7 +281,7 @@ class SplitCall:
                 outputs, [*inputs, *self.parameters], seeds, create_graph=keeps_graph, allow_unused=True
             )
         sums[:] = [
-            a if b is None else b.to(torch.promote_types(b.dtype, torch.float32)) if a is None else a + b
+            a if b is None else b.to(wide_dtype(b)) if a is None else a + b
             for a, b in zip(sums, found[len(inputs) :], strict=True)
         ]
         return list(found[: len(inputs)])

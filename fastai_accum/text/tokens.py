@@ -18,7 +18,7 @@ from ..core.objective import Objective
 from ..loss.proof import Traced
 from ..loss.reductions import Reductions
 from ..loss.stock import DEFAULT_IGNORE_INDEX, is_stock, loss_setting
-from ..loss.terms import Term, nonzero
+from ..loss.terms import Term, nonzero, wide_dtype
 from ..loss.trace import LossTrace
 from ..utils.messages import whole_number
 
@@ -31,7 +31,7 @@ def _as_token_mean(traced: Term, term: Term, counted: Tensor) -> Term:
     scale = term.scale * term.denominator if term.kind == "mean" and traced.kind == "sum" else term.scale
     if elements is not None and elements.shape[: counted.ndim] == counted.shape:
         mask = counted.reshape(*counted.shape, *[1] * (elements.ndim - counted.ndim))
-        summed = elements.where(mask, 0).sum(dtype=torch.promote_types(elements.dtype, torch.float32))
+        summed = elements.where(mask, 0).sum(dtype=wide_dtype(elements))
         if traced.kind == "mean":
             summed = summed / (elements.numel() // counted.numel())
     elif "sum" in (traced.kind, term.kind):
