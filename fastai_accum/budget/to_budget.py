@@ -39,10 +39,11 @@ from ..core.callback import Setup, WindowCallback
 from ..core.events import Listener
 from ..core.loop import Loop
 from ..core.micro_batch import MicroBatch
-from ..measure.held import bucket_bytes, optimizer_cost, training_device, usable_memory
+from ..measure.held import bucket_bytes, optimizer_cost, usable_memory
 from ..measure.peaks import unfrozen
 from ..model.wrappers import is_fully_sharded, unwrapped
 from ..stepping.in_backward import StepInBackward
+from ..utils.devices import training_device
 from ..utils.fastai_private import is_dry_run
 from ..utils.messages import Warnings
 from ..utils.meter import may_fail

@@ -33,7 +33,7 @@ from ..measure.peaks import PeakMemory, Timeline, largest_fitting, unfrozen
 from ..model.norms import batchnorm_layers
 from ..model.shards import refuse_shards
 from ..rotation.rotate import RotateLayers
-from ..utils.devices import host_memory
+from ..utils.devices import host_memory, training_device
 from ..utils.meter import unless_out_of_memory
 from ..utils.sizes import bytes_in, read_bytes, show_bytes, show_need
 from ..utils.torch_private import is_compiled
@@ -201,7 +201,7 @@ def bs_find(
             f"bs_find cannot build larger batches by repeating samples: your batch holds {unaligned}, which has no "
             "row for each sample. Call learn.memory_report() at a few batch sizes instead."
         )
-    budget = usable_memory(self) if memory is None else read_bytes(memory)
+    budget = usable_memory(self) if memory is None else read_bytes(memory, training_device(self))
     if memory is None and device.type == "cpu":
         budget = min(budget, int(host_memory() / 2))
     has_batchnorm, dl = bool(batchnorm_layers(self.model)), self.dls.train

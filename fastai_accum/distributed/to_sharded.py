@@ -29,6 +29,7 @@ from ..model.blocks import blocks_of, called_modules
 from ..model.shards import state_for_optimizer
 from ..model.wrappers import find_wrapper, is_fully_sharded, refuse_unsupported, unsupported
 from ..utils.attributes import swapped
+from ..utils.devices import training_device
 from ..utils.fastai_private import is_dry_run, optimized
 
 # %% ../../nbs/distributed/to_sharded.ipynb #3f6a968b
@@ -71,7 +72,7 @@ class ShareData(WindowCallback):
 # %% ../../nbs/distributed/to_sharded.ipynb #ce8717e0
 def _join_processes(device: torch.device) -> None:
     if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", device.index or 0)))
+        torch.accelerator.set_device_index(device.index or 0)
     if not dist.is_initialized():
         backend = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in {"cpu", device.type})
         alone: Any = {} if "RANK" in os.environ else {"store": cast(Any, dist).HashStore(), "rank": 0, "world_size": 1}
@@ -135,7 +136,7 @@ def to_sharded(
     refuse_unsupported(self.model)
     if find_wrapper(self.model):
         raise unsupported("to_sharded on a DistributedDataParallel")
-    device = torch.device(getattr(self.dls, "device", None) or "cpu")
+    device = training_device(self)
     if not is_fully_sharded(self.model):
         _refuse_parameters(self.model)
         units = _units(self.model, blocks)
@@ -143,8 +144,8 @@ def to_sharded(
         _shard(self, units, device, offload)
     elif offload or not (isinstance(blocks, str) and blocks == "auto"):
         raise ValueError("The model is sharded already, so blocks and offload can change nothing. Leave them out.")
-    if device.type != "cpu":
-        self.dls.to(torch.device(device.type, torch.accelerator.current_device_index()))
+    if device.type != "cpu" and all(hasattr(dl, "to") for dl in self.dls.loaders):  # torch's loaders have no device
+        self.dls.to(device)
     if dist.get_rank():
         self.remove_cb(ProgressCallback).logger = noop
     return self if running(self, ShareData) else self.add_cb(ShareData())

@@ -34,7 +34,7 @@ from ..loss.stock import loss_modules
 from ..model.wrappers import is_fully_sharded, passing_through, refuse_unsupported
 from ..utils.attributes import is_a, is_opaque, requiring_grad
 from ..utils.code import Mentioned
-from ..utils.devices import autocast_dtype, device_of, leave_autocast
+from ..utils.devices import autocast_dtype, device_of, leave_autocast, training_device
 from ..utils.fastai_private import BACKWARD, DO_FIT, DO_VALIDATION, STEP, WITH_EVENTS, optimized, stock
 from ..utils.messages import Warnings
 from ..utils.snapshot import MOST_BYTES, RandomState, leaving_no_trace
@@ -123,8 +123,8 @@ def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
     # Between fits they are zeros, and a second set would cost memory.
     dense = [each for each in gradients if lends_gradients and each is not None and not each.is_sparse]
     lent = {each for each in dense if not local_part(each).any()}
-    if (device := getattr(learn.dls, "device", None)) is not None and not is_fully_sharded(learn.model):
-        learn.model.to(device)
+    if not is_fully_sharded(learn.model):
+        learn.model.to(training_device(learn))
     device = device_of(learn.model)
     autocast = autocast_dtype(device)
     try:
@@ -162,8 +162,8 @@ def _cancel_training(_: Callback) -> None:
 
 # %% ../../nbs/measure/00_dry_run.ipynb #656ed530
 class _Loaders:
-    def __init__(self, dls: Any, train: Any) -> None:
-        self._dls, self.train = dls, train
+    def __init__(self, dls: Any, train: Any, device: torch.device) -> None:
+        self._dls, self.train, self.device = dls, train, device
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dls, name)
@@ -213,7 +213,8 @@ class DryRun:
         for name, value in list(vars(twin).items()):
             if isinstance(value, Callback | StageRunner) or name in _REPLACED:
                 del vars(twin)[name]
-        twin.cbs, twin.metrics, twin.dls = L(), [], _Loaders(learn.dls, for_dry_run(learn, self._dl))
+        twin.cbs, twin.metrics = L(), []
+        twin.dls = _Loaders(learn.dls, for_dry_run(learn, self._dl), training_device(learn))
         if is_opaque(learn.loss_func) and not isinstance(learn.loss_func, partial):
             twin.loss_func = _with_own_state(learn.loss_func)
         twin.opt, twin.lr, twin.wd = Optimizer(parameters, []), 0.0, None

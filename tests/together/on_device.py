@@ -52,6 +52,7 @@ from fastai_accum import (
     widen,
 )
 from fastai_accum.model import in_place
+from fastai_accum.utils.devices import total_memory
 
 CLOSE = 1e-4  # float32 against float64, over several updates
 FILLINGS = {
@@ -135,6 +136,18 @@ def test_every_callback_and_pair(names, is_general, on_device):
     cbs = [MicroBatch(3, whole_loss=True) if is_general and type(cb) is MicroBatch else cb for cb in case.callbacks(16)]
     ours = on_device(case.model, case.data, 16 // case.batches_per_window, F.mse_loss, cbs)
     assert_alike(ours, lambda: learner(case.start, case.data, 16, F.mse_loss, case.retrace()), case.start)
+
+
+def test_a_budget_is_for_fastais_default_device_when_the_loaders_name_none(device, monkeypatch):
+    for module in "fastai.callback.core", "fastai.learner", "fastai_accum.utils.devices":
+        monkeypatch.setattr(f"{module}.default_device", lambda: device)
+    model, (x, y) = mlp(), classes(64)
+    dl = torch.utils.data.DataLoader(list(zip(x.float(), y, strict=True)), 16)
+    ours = learner(copy.deepcopy(model).float(), dl, None, F.cross_entropy)
+    del ours.dls._device
+    assert ours.to_budget("50%").within_budget.plan.budget == int(total_memory(device) / 2)
+    assert ours.model[0].weight.device == device
+    assert_alike(ours, lambda: learner(model, (x, y), 16, F.cross_entropy), model)
 
 
 @fillings

@@ -10,11 +10,15 @@ import psutil
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.basics import DataLoader, DataLoaders, Learner, defaults, noop
+from fastai.distributed import DistributedTrainer
 from support import EXACT, classes, error, learner, mlp, profiled_peak, randn, weights
 from torch import nn
+from torch.utils.data import DataLoader as TorchLoader
 from wording import refuses
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch
+from fastai_accum.utils.devices import training_device
 
 
 @pytest.mark.slow
@@ -25,6 +29,46 @@ def test_on_the_stand_in():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "--device", "standin"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    "Has torch report four GPUs, which is enough for fastai to choose the first."
+    monkeypatch.setattr(defaults, "use_cuda", None)
+    for name, value in {"is_available": True, "current_device": 0, "device_count": 4}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr("fastai_accum.utils.devices.default_device", lambda: torch.device("cuda", 0))
+
+
+def without_a_device(make_loader):
+    dl = make_loader(list(zip(*classes(), strict=True)), 4)
+    return Learner(DataLoaders(dl, dl), mlp(), F.cross_entropy)
+
+
+@pytest.mark.parametrize(
+    ("make_loader", "rank", "expected"),
+    [(TorchLoader, None, "cuda:0"), (TorchLoader, 2, "cuda:2"), (DataLoader, None, "cpu"), (DataLoader, 2, "cpu")],
+)
+def test_the_device_is_the_one_that_fastai_would_move_the_model_to(make_loader, rank, expected, four_gpus, monkeypatch):
+    for name, value in {"WORLD_SIZE": 4, "LOCAL_RANK": rank}.items() if rank else ():
+        monkeypatch.setenv(name, str(value))
+    assert training_device(without_a_device(make_loader)) == torch.device(expected)
+
+
+def test_under_distrib_ctx_the_device_is_this_processes_own(four_gpus):
+    trainer = DistributedTrainer.__new__(DistributedTrainer)
+    trainer.accelerator = SimpleNamespace(device=torch.device("cuda", 3))
+    assert training_device(without_a_device(TorchLoader).add_cb(trainer)) == torch.device("cuda", 3)
+
+
+def test_to_sharded_takes_that_device_too(four_gpus, monkeypatch):
+    chosen = []
+    monkeypatch.setattr("fastai_accum.distributed.to_sharded.refuse_old_torch", noop)
+    monkeypatch.setattr("fastai_accum.distributed.to_sharded._join_processes", chosen.append)
+    monkeypatch.setattr("fastai_accum.distributed.to_sharded._shard", lambda _, __, device, ___: chosen.append(device))
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    without_a_device(TorchLoader).to_sharded()
+    assert chosen == [torch.device("cuda", 0)] * 2
 
 
 def refusing(learn, most, message):
