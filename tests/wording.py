@@ -53,7 +53,6 @@ WARNINGS = {
     "stock BatchNorm": "add AccumulateBatchNorm",
     "stock BatchNorm on rows": "BatchNorm layers? sees? .* use MicroBatch",
     "text streams": "LMDataLoader",
-    "unchecked optimizer": "could not check that the optimizer",
     "unproved loss": "rescale=f.*MicroBatch",
     "unsaved state": "{} changed during the saved run.*state_dict",
     "unwritten checkpoint": "could not be written.*earlier checkpoints are kept",

@@ -44,7 +44,7 @@ from ..model.wrappers import is_fully_sharded
 from ..rotation.rotate import RotateLayers
 from ..sequences.bptt import TruncateBPTT
 from ..stepping.in_backward import StepInBackward, obstacle_in
-from ..stepping.obstacles import steps_separately
+from ..stepping.obstacles import possible_readers
 from ..utils.attributes import is_a, swapped
 from ..utils.sizes import bytes_in, show_bytes, show_need
 
@@ -88,10 +88,11 @@ def _has_vocabulary(learn: Learner) -> bool:
 
 # %% ../../nbs/budget/05_planning.ipynb #bda6241b
 def _may_step_in_backward(learn: Learner) -> bool:
+    "Return whether nothing is known to stand in the way of `StepInBackward`."
     users = L([each for each in learn.cbs if not getattr(each, "_is_for_budget", False)])
     is_taken = any(is_a(each, "StepInBackward", "GradientAccumulation", *StepInBackward._conflicts) for each in users)
     with swapped(learn, cbs=users):
-        return not (is_taken or batchnorm_layers(learn.model) or obstacle_in(learn)) and bool(steps_separately(learn))
+        return not (is_taken or batchnorm_layers(learn.model) or obstacle_in(learn))
 
 # %% ../../nbs/budget/05_planning.ipynb #13676215
 def _micro_batch_arguments(means: Means) -> dict[str, Any]:
@@ -168,6 +169,11 @@ def _refusal(choosers: list[tuple[Chooser, list[Callback]]], budget: int) -> str
     sentences = [_nothing_fits(budget, least)]
     if not chooser.freedom.splits or (chooser.freedom.size or 0) > 1:
         sentences.append("That is with the sizes that your callbacks set: without them, it may be less.")
+    if (readers := possible_readers(learn)) and _may_step_in_backward(learn):
+        sentences.append(
+            f"StepInBackward was not tried, because {readers[0]} may use the gradients. If it does not, add "
+            "StepInBackward() to the callbacks yourself."
+        )
     if least.cause == LOADING:
         sentences.append(ADVICE[LOADING])
     for name, trained in ways_to_freeze(learn).items():
@@ -217,7 +223,7 @@ def _choose(learn: Learner, budget: int, on_trial: Callable[[int], None]) -> tup
         choice = (chooser := _chooser(learn, on_trial, chunks := [])).choose(budget)
     added: dict[str, Callback] = {"ChunkOutputLayer()": ChunkOutputLayer()} if chunks else {}
     tried: list[tuple[Chooser, list[Callback]]] = [(chooser, [*chunks])]
-    if choice is None and _may_step_in_backward(learn):
+    if choice is None and _may_step_in_backward(learn) and not possible_readers(learn):
         more: list[Callback] = [*chunks, StepInBackward()]
         tried.append((chooser := _chooser(learn, on_trial, more), more))
         choice, added["StepInBackward()"] = chooser.choose(budget), StepInBackward()
@@ -236,6 +242,12 @@ class Plan(NamedTuple):
     norms_take_rows: bool
     safe_bytes: Mapping[bool, float]
     trained: dict[int, bool]  # whether each parameter is, by its id
+
+    def is_safe_for(self, learn: Learner) -> bool:
+        "Return False if the plan frees the gradients early, and `learn` has since got code that may need them."
+        return not of_kind(self.callbacks, StepInBackward) or (
+            _may_step_in_backward(learn) and not possible_readers(learn)
+        )
 
 
 def make_plan(learn: Learner, budget: int, on_trial: Callable[[int], None] = noop) -> Plan:

@@ -84,7 +84,7 @@ class WithinBudget(WindowCallback):
 
     def _for_unfrozen(self, learn: Learner, on_trial: Callable[[int], None]) -> Plan:
         "Call while it is unfrozen. That state holds the most, so its plan stays good whatever is trained meanwhile."
-        if self._unfrozen is None or self._unfrozen[0] != need_of(learn):
+        if self._unfrozen is None or self._unfrozen[0] != need_of(learn) or not self._unfrozen[1].is_safe_for(learn):
             self._unfrozen = need_of(learn), make_plan(learn, self._budget(learn), on_trial)
         return self._unfrozen[1]
 
@@ -128,9 +128,12 @@ class WithinBudget(WindowCallback):
             vars(callback)["_is_for_budget"] = True
         learn.add_cbs([*added, *[self] * (self not in learn.cbs)])
 
+    def _has_plan_for(self, learn: Learner) -> bool:
+        return need_of(learn) == self._planned_for and (self._current is None or self._current.is_safe_for(learn))
+
     def _arrange(self, is_fit: bool) -> None:
         learn = self.learn
-        if is_fit and not is_dry_run(learn) and need_of(learn) != self._planned_for:
+        if is_fit and not is_dry_run(learn) and not self._has_plan_for(learn):
             self._make_plan(learn)
         elif any(map(sets_window, users_callbacks(learn))):  # added since; the next fit plans for it
             learn.remove_cbs([each for each in learn.cbs if isinstance(each, MicroBatch) and each._is_for_budget])

@@ -81,6 +81,10 @@ class Events:
     def around_loss(self) -> list[Handler]:
         return [handler for event in LOSS_EVENTS for handler in self.handlers(event)]
 
+    def call(self, handler: Handler, event: str) -> None:
+        "Have one callback answer `event`. A feature wraps this to watch what callbacks do."
+        handler.callback(event)
+
     def fire(
         self,
         event: str,
@@ -91,7 +95,7 @@ class Events:
         for handler in self.handlers(event):
             if per_update if handler.is_per_update else others:
                 with nullcontext() if within is None else within(handler):
-                    handler.callback(event)
+                    self.call(handler, event)
 
 # %% ../../nbs/core/00_events.ipynb #7545be75
 def _code_for(callback: Callback, event: str) -> Any:

@@ -86,7 +86,7 @@ class Recording:
             elif not handler.is_per_update:
                 if has_batch:
                     with within(handler) if within else nullcontext():
-                        callback("after_batch")
+                        self.events.call(handler, "after_batch")
             elif updated or (updated is False and isinstance(callback, TrainEvalCallback)):
                 with swapped(self.learn, **(position or {})):
                     callback("after_batch")

@@ -19,7 +19,7 @@ from ..core.micro_batch import MicroBatch
 from ..model.blocks import blocks_of
 from ..model.norms import batchnorm_layers, is_accumulating
 from ..model.wrappers import find_wrapper, unwrapped
-from .obstacles import clips, reader_of_gradients, steps_separately
+from .obstacles import clips, obstacle_in_optimizer
 from .stepper import Stepper
 from ..utils.fastai_private import STEP, distributed_trainer, is_dry_run, takes_steps
 
@@ -39,16 +39,9 @@ def obstacle_in(learn: Learner) -> str | None:
         )
     if find_wrapper(learn.model) or distributed_trainer(learn):
         return "several processes, which average the whole gradient. Use learn.to_sharded() instead, or one process."
-    if reader := reader_of_gradients(learn):
-        return (
-            f"{reader}, which reads gradients that have been freed by then. To clip, use GradientClip. To see each "
-            "gradient, register a hook on its parameter."
-        )
     if len({each.norm_type for each in learn.cbs if clips(each)}) > 1:
         return "clipping by two kinds of norm. Keep one GradientClip."
-    if not is_dry_run(learn) and steps_separately(learn) is False:
-        return "this optimizer, whose step for one parameter depends on the others. Use one such as Adam or SGD."
-    return None
+    return None if is_dry_run(learn) else obstacle_in_optimizer(learn)
 
 # %% ../../nbs/stepping/in_backward.ipynb #a81d02de
 class StepInBackward(WindowCallback):
@@ -70,13 +63,6 @@ class StepInBackward(WindowCallback):
         if not takes_steps(learn) and STEP in vars(learn):  # check_accumulation wants the gradient itself
             yield None
             return
-        if not is_dry_run(learn) and steps_separately(learn) is None:
-            loop.warnings.once(
-                "optimizer",
-                "StepInBackward could not check that the optimizer updates each parameter independently of the others. "
-                "If it does not, your updates will differ from the large batch's. To have it checked, let Learner "
-                "create the optimizer, as in Learner(…, opt_func=Adam).",
-            )
         zeroed: set[Tensor] = vars(self).setdefault("_zeroed", set()) if loop.is_real_fit else set()
         zeroed.update(each for each in learn.model.parameters() if each.grad is not None)
 

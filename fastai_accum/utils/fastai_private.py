@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'KEPT_ON_CLEAR', 'optimized',
-           'takes_steps', 'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'first_epoch', 'save_now',
-           'distributed_trainer', 'worker_loader']
+           'takes_steps', 'is_dry_run', 'stock', 'go_backward', 'take_step', 'split_batch', 'is_fastais', 'first_epoch',
+           'save_now', 'distributed_trainer', 'worker_loader']
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #9194eb93
 from functools import partial
@@ -58,6 +58,11 @@ def split_batch(learn: Any, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...
     with swapped(learn, xb=None, yb=None):
         learn._split(learn._set_device(batch))
         return tuple(learn.xb), tuple(learn.yb)
+
+# %% ../../nbs/utils/03_fastai_private.ipynb #441a451f
+def is_fastais(code: Any) -> bool:
+    "Return whether a function or a class was defined in fastai itself."
+    return str(getattr(code, "__module__", "")).partition(".")[0] == "fastai"
 
 # %% ../../nbs/utils/03_fastai_private.ipynb #48492659
 def first_epoch(skip: Any) -> float:

@@ -12,12 +12,14 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'dispatch_modes', 'tree_leaves', 't
            'version', 'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call',
            'is_compiled', 'hook_registries', 'has_output_hook', 'has_backward_hook', 'registries', 'all_modules',
            'all_parameters', 'module_settings', 'is_saved_buffer', 'gradient_hooks', 'accumulator_hooks',
-           'with_gradient_hooks', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges']
+           'with_gradient_hooks', 'has_step_hooks', 'is_step_counter', 'communication_hooks', 'has_live_workers',
+           'FunctionMode', 'as_edges']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 import inspect
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from types import CodeType
 from typing import Any, TypeAlias, cast
 
@@ -240,6 +242,18 @@ def accumulator_hooks(parameters: list[Any]) -> list[list[dict[int, Any]]]:
 
 def with_gradient_hooks(parameters: list[Any]) -> list[bool]:
     return [bool(each._backward_hooks or each._post_accumulate_grad_hooks) for each in parameters]
+
+# %% ../../nbs/utils/01_torch_private.ipynb #420bd5ff
+def has_step_hooks(opt: torch.optim.Optimizer) -> bool:
+    "Return whether any hook runs before or after the steps of a torch optimizer."
+    module = import_module("torch.optim.optimizer")
+    own = opt._optimizer_step_pre_hooks or opt._optimizer_step_post_hooks
+    return bool(own or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+
+
+def is_step_counter(step: Any) -> bool:
+    "Return whether `step` is the wrapper with which torch's schedulers count an optimizer's steps."
+    return hasattr(step, "_wrapped_by_lr_sched")
 
 # %% ../../nbs/utils/01_torch_private.ipynb #632c3da0
 def communication_hooks(wrapper: Any) -> list[tuple[Any, Any]]:

@@ -188,22 +188,11 @@ def test_an_8_bit_state_is_measured_at_the_real_sizes():
     assert optimizer_cost(learn).state == pytest.approx(0.53, abs=0.03)
 
 
-def log_norm(callback):
-    print(sum(each.grad.norm() for each in callback.learn.model.parameters()))
-
-
-def own_clip(callback):
-    nn.utils.clip_grad_value_(callback.learn.model.parameters(), 1)
-
-
 @pytest.mark.parametrize(
     ("cbs", "opt", "fix"),
     [
         ([AccumulateGradients(32)], SGD, "MicroBatch()"),
         ([MicroBatch(2, whole_loss=False)], SGD, "whole_loss=False"),
-        ([Callback(after_backward=log_norm)], SGD, "register a hook"),
-        ([Callback(after_step=log_norm)], SGD, "Callback.after_step"),
-        ([Callback(before_step=own_clip)], SGD, "GradientClip"),
         ([GradientClip(), GradientClip(norm_type=1)], SGD, "Keep one"),
         ([], ranger, "this optimizer"),
     ],
@@ -213,13 +202,6 @@ def test_what_needs_the_whole_gradient_is_refused_before_any_event(cbs, opt, fix
         learner(
             Net(), classes(), 16, F.cross_entropy, [StepInBackward(), *cbs, Callback(before_fit=lambda _: 1 / 0)], opt
         ).fit(1)
-
-
-def test_an_optimizer_that_cannot_be_tried_is_warned_of():
-    learn = learner(Net(), classes(), 16, F.cross_entropy, [StepInBackward()])
-    learn.opt = OptimWrapper(opt=torch.optim.SGD(learn.model.parameters()))
-    with warns("unchecked optimizer"):
-        learn.fit(1)
 
 
 def test_ctrl_c_in_mid_pass_is_announced_and_leaves_nothing_behind():
@@ -243,10 +225,22 @@ def test_a_reentrant_checkpoint_puts_the_steps_off():
 
 
 def test_a_weight_that_a_block_reads_without_holding_it():
-    learn = learner(Net(), classes(), 16, F.cross_entropy, [MicroBatch(4), StepInBackward()])
-    later = learn.model.blocks[2].layer
-    learn.model.blocks[0].norm.register_forward_hook(lambda _, __, output: output @ later.weight)
-    with refuses("weight of another block"), warns("half an update", 8, 14):
+    def fit(learn):
+        later = learn.model.blocks[2].layer
+        learn.model.blocks[0].norm.register_forward_hook(lambda _, __, output: output @ later.weight)
+        one_cycle(learn)
+
+    assert stepped_error(Net(), fit=fit) < EXACT
+
+
+def test_a_gradient_that_comes_after_its_step_is_refused():
+    def add_late(_):
+        with torch.enable_grad():
+            learn.model.blocks[2].layer.weight.view(-1).backward(torch.ones(36).double())
+
+    learn = learner(Net(), classes(), 16, F.cross_entropy, [StepInBackward()])
+    learn.model.first.bias.register_hook(add_late)
+    with refuses("weight of another block"), warns("half an update", 12, 14):
         learn.fit(1)
 
 
