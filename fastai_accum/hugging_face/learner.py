@@ -8,7 +8,7 @@ __all__ = ['ReadOutputs', 'models_own_loss', 'WeighTokens', 'KeywordLearner', 'h
 # %% ../../nbs/hugging_face/learner.ipynb #cf4831ae
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -29,9 +29,9 @@ from fastai_accum.hugging_face.keywords import (
     label_names,
     pairing,
     read_output,
-    skipped_labels,
     with_targets,
 )
+from .metrics import counting_as_the_loss_does, shift_of_model
 from ..loss.stock import DEFAULT_IGNORE_INDEX
 from ..model.quantised import load_with_scales
 from ..model.wrappers import unwrapped
@@ -74,21 +74,12 @@ def models_own_loss(pred: dict[str, Any], *_: Any, reduction: str = "mean") -> T
 class WeighTokens(WindowCallback):
     "Has the losses that are shown count each token alike, where the labels are tokens."
 
-    def __init__(self) -> None:
-        self._skipped: dict[str, int | None] = {}
-
     def _setup(self, is_fit: bool) -> Setup:
         return Setup(shown_weight=self._tokens)
 
     def _tokens(self, runner: Runner) -> Tensor | None:
-        labels = runner.learn.yb[0]
-        if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
-            return None
-        if (name := type(unwrapped(runner.learn.model)).__name__) not in self._skipped:
-            with runner.aside():
-                self._skipped[name] = skipped_labels(unwrapped(runner.learn.model), runner.learn.xb[0])
-        skipped = self._skipped[name]
-        return None if skipped is None else (labels[:, skipped:] != DEFAULT_IGNORE_INDEX).sum()
+        shift = shift_of_model(runner.learn)
+        return None if shift is None else (runner.learn.yb[0][:, shift:] != DEFAULT_IGNORE_INDEX).sum()
 
 # %% ../../nbs/hugging_face/learner.ipynb #305c245e
 class _Loaders(DataLoaders):  # type: ignore[misc]
@@ -112,8 +103,11 @@ class KeywordLearner(Learner):
 
     def _with_events(self, *args: Any, **kwargs: Any) -> None:
         is_empty = args[1:2] == ("validate",) and batches_in(self.dl) == 0  # of which the progress bar would warn
-        with self.taking_keywords(), warnings.catch_warnings() if is_empty else nullcontext():
+        with self.taking_keywords(), ExitStack() as stack:
+            if args[1:2] in (("train",), ("validate",)):
+                stack.enter_context(counting_as_the_loss_does(self, self.loss_func is models_own_loss))
             if is_empty:
+                stack.enter_context(warnings.catch_warnings())
                 warnings.filterwarnings("ignore", "Your generator is empty")
             cast(Any, super())._with_events(*args, **kwargs)
 

@@ -47,6 +47,7 @@ class Learner:
     def to_detach(self, b: Any) -> Any: ...
 
 class AvgMetric:
+    func: Any
     def accumulate(self, learn: Learner) -> None: ...
 
 class AvgLoss:

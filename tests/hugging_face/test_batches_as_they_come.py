@@ -62,9 +62,8 @@ def test_a_metric_gets_the_packed_rows_logits():
     model, collator = llama(use_cache=False).double(), hf.DataCollatorWithFlattening()
     learn, _ = pair(model, items := documents(8), collator, WAYS["split"], metrics=accuracy)
     expected = model(**(row := collator(items)))
-    assert list(learn.validate()) == pytest.approx(
-        [expected.loss.item(), accuracy(expected.logits, row["labels"]).item()]
-    )
+    is_right = (expected.logits[:, :-1].argmax(-1) == row["labels"][:, 1:])[row["labels"][:, 1:] >= 0]
+    assert list(learn.validate()) == pytest.approx([expected.loss.item(), is_right.float().mean().item()])
 
 
 def test_documents_that_attend_to_each_other_stay_whole():
