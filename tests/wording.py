@@ -91,6 +91,8 @@ ERRORS = {
     "not on shards": "{} cannot work with a sharded model",
     "not storable": "{}.state_dict.* holds a {}",
     "one sample does not fit": r"One sample needs .* but memory is {}\. Try",
+    "other blocks": "must run the same blocks.*{}.*same seed",
+    "other samples": "processes hold different {} samples.*seed",
     "outputs too large": "outputs would take .* rescale=f",
     "own batch loop": "_do_one_batch",
     "parts must be named": "modules=",

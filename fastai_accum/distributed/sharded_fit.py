@@ -22,6 +22,7 @@ from ..core.attempts import Grouping, Sizing, Trial
 from ..core.callback import Setup, WindowCallback, for_every_learner, refuse, running
 from ..core.micro_batch import MicroBatch
 from ..core.runner import Runner
+from .same_start import share_other_weights
 from .sharded_passes import ShardedPasses
 from .sharing import SharedProcesses
 from .turns import ShardedReplicas, Turns
@@ -75,6 +76,8 @@ class ShardedProcesses(SharedProcesses):
 
     @contextmanager
     def around_epochs(self) -> Iterator[None]:
+        if self.runner.replicas.count > 1:
+            share_other_weights(self.runner.learn, self._turns.host)
         yield
 
     def parameters(self) -> Iterable[Tensor]:

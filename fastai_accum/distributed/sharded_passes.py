@@ -46,6 +46,9 @@ def blocks_to_split(model: nn.Module) -> list[nn.Module]:
     return [each for each in blocks if sum(map(is_fully_sharded, each.modules())) == is_fully_sharded(each)]
 
 # %% ../../nbs/distributed/03_sharded_passes.ipynb #5f5b7281
+_UNITS = "fastai_accum units"  # in a graph node's metadata: the names of those that returned its result
+
+
 class ShardedPasses:
     "Of one learner's model. Its blocks take `size` samples at a time, or with None the whole batch."
 
@@ -59,6 +62,7 @@ class ShardedPasses:
             for module in self.model.modules()
             for name, parameter in module.named_parameters(recurse=False)
         }
+        self._names = {module: name for name, module in self.model.named_modules()}
         self._without_gradient, self._used = set[int](), set[int]()  # by their numbers
         self._has_gradient = False  # that no window has completed
 
@@ -98,7 +102,12 @@ class ShardedPasses:
             for name, parameter in registries(module)[0].items():
                 if (module, name) in self._unseen and local_part(parameter) is parameter:
                     self._numbers[parameter] = self._unseen.pop((module, name))
-        return forward(*args, **kwargs)
+        output = forward(*args, **kwargs)
+        with DisableTorchFunction():
+            nodes: list[Any] = [each.grad_fn for each in tensors_in(output) if each.grad_fn]
+            for node in nodes:
+                node.metadata.setdefault(_UNITS, []).append(self._names[unit])
+        return output
 
     def _note_missing(self) -> None:
         self._has_gradient = True
@@ -107,11 +116,12 @@ class ShardedPasses:
         }
 
     def _backward(self, learn: Any, backward: Callable[[], None]) -> None:
+        nodes = nodes_behind(learn.loss_grad.grad_fn)
         if learn.loss_grad.requires_grad:
-            self.turns.wait_for_backward()
+            self.turns.wait_for_backward([name for node in nodes for name in node.metadata.get(_UNITS, ()) if name])
         begins_fsdp_backward(self.model, learn.loss_grad)
         with ExitStack() as stack:
-            for node in nodes_behind(learn.loss_grad.grad_fn) if self._without_gradient else ():
+            for node in nodes if self._without_gradient else ():
                 if getattr(node, "variable", None) in self._numbers:
                     stack.enter_context(node.register_hook(self._hook_for(node.variable)))
             backward()

@@ -24,6 +24,7 @@ from ..core.callback import Setup, for_every_learner
 from ..core.loaders import Place
 from ..core.processes import Processes
 from .averaging import averaging_on_demand
+from .same_start import refuse_other_data, share_other_weights
 from ..model.outputs import CannotSplit, Output, join_outputs
 from ..model.wrappers import find_wrapper, refuse_unsupported, unsupported
 from ..utils.attributes import is_a, overridden, swapped
@@ -121,11 +122,16 @@ class SharedProcesses(Processes):
     "Those of `DistributedDataParallel`, or of fastai's distributed loader. There may be just one."
 
     def around_fit(self) -> AbstractContextManager[None]:
-        return around_trainer(self.runner.learn, self.runner.batchnorm.allows_sync)
+        learn, replicas = self.runner.learn, self.runner.replicas
+        if replicas.count > 1 and distributed_trainer(learn):
+            refuse_other_data(learn, replicas)
+        return around_trainer(learn, self.runner.batchnorm.allows_sync)
 
     @contextmanager
     def around_epochs(self) -> Iterator[None]:
         learn, replicas = self.runner.learn, self.runner.replicas
+        if replicas.count > 1:
+            share_other_weights(learn, replicas)
         with averaging_on_demand(learn.model, replicas) if replicas.count > 1 else nullcontext() as self.averaging:
             yield
 

@@ -23,6 +23,7 @@ from torch import nn
 from ..core.callback import Setup, WindowCallback, running
 from ..core.loop import Loop
 from . import whole_files
+from .same_start import refuse_other_data
 from .sharded_fit import refuse_old_torch
 from .turns import host_group
 from ..model.blocks import blocks_of, called_modules
@@ -31,6 +32,7 @@ from ..model.wrappers import find_wrapper, is_fully_sharded, refuse_unsupported,
 from ..utils.attributes import swapped
 from ..utils.devices import training_device
 from ..utils.fastai_private import is_dry_run, optimized
+from ..utils.replicas import Replicas
 
 # %% ../../nbs/distributed/to_sharded.ipynb #3f6a968b
 class ShareData(WindowCallback):
@@ -58,6 +60,8 @@ class ShareData(WindowCallback):
     def _setup(self, is_fit: bool) -> Setup:
         for dl in self.learn.dls.loaders[:2] * is_fit:
             self._share(dl)  # refuse early
+        if is_fit and not is_dry_run(self.learn) and dist.get_world_size() > 1:
+            refuse_other_data(self.learn, Replicas(host_group(dist.group.WORLD)))
         return Setup(contexts=() if is_dry_run(self.learn) else (self._sharing,))
 
     @contextmanager

@@ -19,6 +19,7 @@ from fastcore.basics import noop
 from ..core.runner import stand_in_loss
 from ..loss.terms import Key
 from ..loss.trace import out_of_sight
+from ..model.wrappers import is_fully_sharded
 from ..utils.attributes import overridden
 from ..utils.devices import device_of
 from ..utils.meter import may_fail
@@ -48,6 +49,14 @@ def host_group(world: Any) -> Any:
     "The same processes over gloo, so that their messages do not wait for an accelerator."
     return dist.new_group(backend="gloo")
 
+# %% ../../nbs/distributed/02_turns.ipynb #d50b2833
+def _out_of_step(how: str) -> ValueError:
+    return ValueError(
+        f"The processes of a sharded model must run the same blocks, but {how}. If the model skips blocks at random, "
+        "draw that from a generator with the same seed in every process. Otherwise shard only the blocks that always "
+        "run, with to_sharded(blocks=…)."
+    )
+
 # %% ../../nbs/distributed/02_turns.ipynb #abdff8e7
 class Turns:
     "Those of the processes that hold the shards of `model`."
@@ -67,6 +76,11 @@ class Turns:
         with ExitStack() as stack:
             stack.enter_context(overridden(model, **{CALL_OVERRIDE: partial(self._forward)}))
             WITH_GATHERED_PARAMETERS.update(model.modules())
+            for name, unit in model.named_modules():
+                if name and is_fully_sharded(unit):
+                    stack.enter_context(
+                        overridden(unit, **{CALL_OVERRIDE: partial(self._in_step, name, own_call(unit))})
+                    )
             # The loss may need the output layer, and so may whoever reads the logits after the backward pass.
             model.set_reshard_after_backward(False, recurse=False)
             stack.callback(model.set_reshard_after_backward, True, recurse=False)
@@ -94,8 +108,19 @@ class Turns:
             self._wait(_Wish.GUESS, guesses)
         return {key: self.guesses[key] for key in guesses or self.guesses}
 
-    def wait_for_backward(self) -> None:
-        self._wait(_Wish.BACKWARD, arguments=self._latest)
+    def wait_for_backward(self, units: list[str]) -> None:
+        "Wait until no process wants anything before a backward pass, which here goes through these `units`."
+        everyones = self._wait(_Wish.BACKWARD, units, self._latest)
+        if odd := set().union(*everyones) - set(units).intersection(*everyones):
+            raise _out_of_step(f"only some of them use the result of {min(odd)}")
+
+    def _in_step(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        "Make the `call` if every process has come to the place of this `name`. Otherwise raise in all of them."
+        with out_of_sight(), DisableTorchFunction():
+            names = sorted(set(self.host.exchange(name)))
+        if names[1:]:
+            raise _out_of_step(f"one has come to {names[0]} and another to {names[1]}")
+        return call(*args, **kwargs)
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         is_trial = IN_TRIAL.get() is not None
@@ -110,6 +135,7 @@ class Turns:
                 self.model.unshard()
             with nullcontext() if has_graph else torch.no_grad():
                 output = self._call(args, kwargs)
+            self._in_step("the model's end", noop)
         except BaseException:
             self.model.reset_iter_state()
             raise
@@ -118,7 +144,7 @@ class Turns:
         return output
 
     def _wait(self, wish: _Wish, value: Any = None, arguments: Any = None) -> list[Any]:
-        "Until `wish` is served. Gives every process's `value`."
+        "Until `wish` is served. Gives the `value` of every process that has the same wish."
         while True:
             with DisableTorchFunction():
                 wishes, values, are_gathered = zip(*self.host.exchange((wish, value, self._is_gathered)), strict=True)
@@ -132,7 +158,7 @@ class Turns:
                 with out_of_sight():
                     self._help(first, wish, self._borrowed(arguments, wishes.index(first)))
             if wish is first:
-                return list(values)
+                return [value for value, theirs in zip(values, wishes, strict=True) if theirs is wish]
 
     def _borrowed(self, arguments: Any, lender: int) -> Any:
         with DisableTorchFunction():

@@ -234,4 +234,4 @@ def class_loss_by_row(logits: Logits, rows: Tensor, function: Any, target: Tenso
     if weight is None:
         return losses.mean()
     wide = wide_dtype(losses)
-    return (losses.sum(dtype=wide) / weight[targets[counted]].sum(dtype=wide)).to(losses.dtype)
+    return torch.div(losses.sum(dtype=wide), weight[targets[counted]].sum(dtype=wide)).to(losses.dtype)

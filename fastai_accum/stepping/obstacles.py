@@ -12,7 +12,7 @@ import torch
 from fastai.callback.training import GradientClip
 from fastai.learner import Learner
 from fastai.optimizer import Optimizer, OptimWrapper
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.events import Events
 from .watching import MissingGradient, with_gradients
@@ -85,7 +85,8 @@ def obstacle_in_optimizer(learn: Learner) -> str | None:
         if not is_fastais(getattr(learn, name)):
             return f"a learner that overrides Learner.{name}, {to_clip}"
     used: list[Any] = []  # the model's own gradients, which a step can reach through a closure
-    missing = {each: MissingGradient(each, used.append) for each in learn.model.parameters() if each.requires_grad}
+    trained: list[Tensor] = [each for each in learn.model.parameters() if each.requires_grad]
+    missing = {each: MissingGradient(each, used.append) for each in trained}
     with leaving_no_trace(), may_fail() as failure, with_gradients(missing):
         if wrapper := wrapper_of_step(learn.opt or _like_the_learners(learn, [nn.Parameter(torch.ones(4, 4))])):
             return f"{wrapper}, {to_clip}"

@@ -780,6 +780,28 @@ def shared_folder(tmp_path):
     dist.barrier()
 
 
+def test_under_distrib_ctx_the_processes_must_hold_the_same_samples():
+    data = tuple(each.roll(RANK, 0) for each in classes())
+    ours = learner(mlp(), data, 2, F.cross_entropy, [AccumulateGradients(4 * WORLD)])
+    with refuses("other samples", "training"), ours.distrib_ctx(cpu=True):
+        ours.fit(1)
+
+
+def test_a_loss_starts_from_the_first_processes_weights():
+    class Projected(nn.Linear):
+        def forward(self, pred, y):
+            return F.cross_entropy(super().forward(pred), y)
+
+    model, data, loss = mlp(), classes(36), Projected(3, 3).double()
+    steps = dealt(data, [2] * WORLD)
+    ours, reference = wrapped(model, data, steps, loss, [MicroBatch(1)]), reference_for(model, data, steps, 1, loss)
+    ours.loss_func.weight.data += RANK
+    for learn in ours, reference:
+        learn.splitter = lambda model, learn=learn: [*model.parameters(), *learn.loss_func.parameters()]
+    train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_resuming_under_distrib_ctx(is_stream, shared_folder):
     def build():

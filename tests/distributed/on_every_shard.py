@@ -57,6 +57,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.profiler._utils import traverse_dfs
+from torch.utils.data import Subset
 from wording import refuses, warns
 
 from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resumable, TokenNormalize, UpdatesPerEpoch
@@ -278,6 +279,58 @@ def test_parameters_that_some_processes_or_all_leave_unused(name, bs, filling):
     assert error(ours, reference, model) < 1e-8
 
 
+@pytest.mark.skipif(WORLD == 1, reason="it takes two to differ")
+@pytest.mark.parametrize("kind", ["fastai", "torch"])
+def test_processes_that_split_the_data_otherwise_are_stopped_and_a_seed_mends_that(kind):
+    def new(seed):
+        train, valid = RandomSplitter(seed=seed)(range(37))
+        ours = learner(model, data, 6, F.cross_entropy)
+        if kind == "fastai":
+            getters = [[data[0].__getitem__], [data[1].__getitem__]]
+            ours.dls = Datasets(range(37), getters, splits=(train, valid)).dataloaders(6, num_workers=0, device="cpu")
+        else:
+            whole = torch.utils.data.TensorDataset(*data)
+            ours.dls.loaders = [torch.utils.data.DataLoader(Subset(whole, [*each]), 6) for each in (train, valid)]
+        return ours.to_sharded()
+
+    model, data = Net(), classes()
+    with refuses("other samples", "training"):
+        (ours := new(RANK)).fit(1)
+    assert torch.equal(weights(ours.model), weights(model))
+    (ours := new(42)).fit(1)
+    assert not torch.equal(weights(ours.model), weights(model))
+
+
+class Skipping(Net):
+    "Leaves one block out, or runs it and drops its result, for some batches."
+
+    def __init__(self, block, runs_it):
+        super().__init__()
+        self.block, self.runs_it = block, runs_it
+
+    def forward(self, x):
+        hidden = self.first(x)
+        for index, block in enumerate(self.blocks):
+            is_used = index != self.block or x.abs().max() < 50
+            result = block(hidden) if is_used or self.runs_it else None
+            hidden = result if is_used else hidden
+        return self.last(hidden)
+
+
+@pytest.mark.skipif(WORLD == 1, reason="it takes two to differ")
+@fillings
+@pytest.mark.parametrize(("block", "runs_it"), [(1, False), (2, False), (1, True)])
+def test_processes_that_use_other_blocks_are_stopped_and_the_advice_works(block, runs_it, bs, filling):
+    model, (x, y) = Skipping(block, runs_it), classes(12 * WORLD)
+    x[6 * WORLD :][:bs, 0] = 100  # in the second update, for the first process
+    ours = learner(model, (x, y), bs, F.cross_entropy, filling()).to_sharded()
+    with refuses("other blocks", f"blocks.{block}"):
+        ours.fit(1)
+    ours = learner(model, (x, y), bs, F.cross_entropy, filling()).to_sharded(blocks="blocks.0")
+    said(ours.fit, 1)
+    assert weights(ours.model).isfinite().all() and len(ours.recorder.losses) == 2
+
+
 class Tempered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -288,8 +341,9 @@ class Tempered(nn.Module):
 
 
 @fillings
-def test_a_loss_with_a_parameter(bs, filling):
+def test_a_loss_with_a_parameter_that_each_process_has_drawn_otherwise(bs, filling):
     ours, reference = pair(model := Net(), classes(25), Tempered(), bs, filling())
+    ours.loss_func.temperature.data += RANK
     for learn in ours, reference:
         learn.splitter = lambda model, learn=learn: [*model.parameters(), learn.loss_func.temperature]
     train(ours, reference)
@@ -309,6 +363,16 @@ def test_hugging_face_with_tied_weights_chunks_and_gradients_in_place(name, bs, 
     assert error(ours, reference, model) < EXACT_FLOAT32
     expected = reference.model(keyword_models.collate(items)).item()
     assert ours.recorder.values[-1][1] == pytest.approx(expected, rel=1e-5)
+
+
+@fillings
+def test_metrics_count_each_token_once(bs, filling):
+    model, items = keyword_models.task("causal", 25)
+    batch, metrics = keyword_models.collate(items), [accuracy, F1Score(average="micro")]
+    rows = [{name: each[index] for name, each in batch.items()} for index in range(25)]  # of one width, to be gathered
+    ours = keyword_models.ours(model, keyword_models.torch_loader(rows, bs), filling(), metrics=metrics).to_sharded()
+    guesses, labels = model(**batch).logits[:, :-1].argmax(-1), batch["labels"][:, 1:]
+    assert list(ours.validate()[1:]) == pytest.approx([(guesses == labels)[labels >= 0].float().mean().item()] * 2)
 
 
 @fillings
