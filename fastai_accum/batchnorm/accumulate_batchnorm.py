@@ -59,6 +59,10 @@ class AccumulateBatchNorm(WindowCallback):
         self._max_passes = None if max_passes is None else whole_number("max_passes", max_passes)
         self.passes: list[int] = []  # With `exact=True`, the passes that each update of the latest fit took
 
+    @property
+    def _update_settings(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self._exact and not self._freeze else ("_freeze",)
+
     def _setup(self, is_fit: bool) -> Setup:
         self.passes = [] if is_fit else self.passes
         options = BatchNormOptions(True, self._exact, self._tol, self._max_passes, self.passes)

@@ -185,6 +185,7 @@ class WindowCallback(Callback):
     _needs_whole_gradient = ""  # if it does, the reason and the fix
     _needs_whole_model = ""  # likewise, if it cannot be sharded
     _frees_gradients = False
+    _update_settings: tuple[str, ...] = ()  # the attributes that change what it trains, and not just the memory
     _conflicts: tuple[str, ...] = ()  # the names of fastai's callbacks that it is refused with
 
     @property

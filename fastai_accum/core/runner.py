@@ -439,7 +439,7 @@ class Runner:
         if (handlers := self.events.handlers(event)) and not self.is_standing_in:
             self._stage(reading, event, run)
 
-    def _call_loss(self, reading: Reading) -> None:
+    def call_loss(self, reading: Reading) -> None:
         learn = self.learn
         if reading.tape is None and reading.traces_model and is_ours(learn.loss_func):  # it only hands the model's on
             learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
@@ -477,7 +477,7 @@ class Runner:
             learn.loss = learn.loss_grad.clone()
             return
         else:
-            self._stage(reading, LOSS, partial(self._call_loss, reading))
+            self._stage(reading, LOSS, partial(self.call_loss, reading))
         reading.scalars = [learn.loss_grad]
 
     def _rescaled(self, reading: Reading, own_proof: Proof) -> Tensor:

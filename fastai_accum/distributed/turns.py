@@ -7,7 +7,7 @@ __all__ = ['host_group', 'Turns', 'ShardedReplicas']
 
 # %% ../../nbs/distributed/02_turns.ipynb #2c7e7fb5
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from enum import IntEnum
 from functools import cache, partial
 from typing import Any
@@ -84,11 +84,15 @@ class Turns:
             # The loss may need the output layer, and so may whoever reads the logits after the backward pass.
             model.set_reshard_after_backward(False, recurse=False)
             stack.callback(model.set_reshard_after_backward, True, recurse=False)
-            stack.callback(model.reset_iter_state)  # which also tidies up after an error
+            stack.callback(self._reset)  # which also tidies up after an error
             # Or the processes would have to use the same parameters.
             model.set_reduce_scatter_unused_params(True)
             stack.callback(model.set_reduce_scatter_unused_params, False)
             yield
+
+    def _reset(self) -> None:
+        with suppress(AttributeError):  # FSDP has nothing to reset before its first pass, as in a fit that is skipped
+            self.model.reset_iter_state()
 
     def reshard(self) -> None:
         if self._is_gathered:
@@ -137,7 +141,7 @@ class Turns:
                 output = self._call(args, kwargs)
             self._in_step("the model's end", noop)
         except BaseException:
-            self.model.reset_iter_state()
+            self._reset()
             raise
         with DisableTorchFunction():
             self.model.unshard()

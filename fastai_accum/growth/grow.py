@@ -66,6 +66,7 @@ class GrowNetwork(WindowCallback):
     order = -5  # it grows before layers are drawn for rotation, and judges a plateau before the epoch is saved
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
     _stateattrs = ("_bookmark",)
+    _update_settings = ("_due", "_warmup")
     _needs_whole_model = "FSDP cannot take in new layers. Grow the model first, and shard it then."
     _bookmark: Bookmark | None = None  # of a fit that is watching for a plateau
 

@@ -79,6 +79,7 @@ class RotateLayers(WindowCallback):
     "Train only a `fraction` of the layers' parameters at a time, and pick new layers every `every` updates."
 
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
+    _update_settings = ("_fraction", "_every")
 
     def __init__(
         self,

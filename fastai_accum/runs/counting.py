@@ -33,7 +33,7 @@ class CountedEpochs(Epochs):
         self.loop, self.length = loop, length
         self._kept = kept  # the reader of the fit before, which this one replaces
         self.updates_done = self.batches_done = 0  # in this epoch
-        self._is_dry = False
+        self.is_dry = False
 
     def check(self) -> None:
         learn = self.learn
@@ -120,13 +120,13 @@ class CountedEpochs(Epochs):
         "This epoch is still validated, if it has trained. The next one finds nothing either."
         if self.length is None:
             return
-        if not self._is_dry:
+        if not self.is_dry:
             done, planned = self.learn.epoch * self.length + self.updates_done, self.learn.n_epoch * self.length
             self.loop.warnings.once(
                 f"dry after {done}",
                 f"The training data ran out after {plural(done, 'update')} of {planned}, so the fit ends before its "
                 "schedule does. To repeat the data, use a dataset whose __iter__ starts from the beginning each time.",
             )
-        self._is_dry = True
+        self.is_dry = True
         if not self.updates_done:
             raise CancelFitException

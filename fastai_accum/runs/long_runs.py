@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pandas import Timedelta
 
-from ..core.callback import Setup, WindowCallback, running
+from ..core.callback import Setup, WindowCallback, loop_of, running
 from ..core.epochs import Epochs
 from ..core.loop import Loop
 from .counting import CountedEpochs
@@ -76,7 +76,7 @@ class Resumable(WindowCallback):
         self,
         name: str,  # Of the run's folder, in `learn.path / learn.model_dir`
         every: int | str = 500,  # Updates between saves, or a time such as "15min"
-        keep: int = 2,  # Checkpoints to keep, besides the last of each fit that has ended
+        keep: int = 2,  # Checkpoints to keep, besides each fit's last and the last before a divergence
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not Path(name).name:
             raise ValueError(f'name must be the name of a folder, such as "run", not {name!r}.')
@@ -94,4 +94,13 @@ class Resumable(WindowCallback):
         if not loop.is_real_fit:  # lr_find is neither saved nor resumed
             return counting._epochs(loop) if counting else Epochs(loop.source)
         length, kept = (counting._length, counting._kept) if counting else (None, [])
-        return SavedEpochs(loop, length, kept, Path(learn.path, learn.model_dir, self._name), self._every, self._keep)
+        return SavedEpochs(
+            loop, length, kept, Path(learn.path, learn.model_dir, self._name).absolute(), self._every, self._keep
+        )
+
+    def after_validate(self) -> None:
+        loop = loop_of(self.learn)
+        if loop and isinstance(loop.epochs, SavedEpochs) and "reader" in vars(loop.epochs):
+            loop.epochs.is_validated = loop.epochs.is_over  # or a callback has validated in the middle of it
+
+    after_cancel_epoch = after_validate

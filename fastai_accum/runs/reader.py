@@ -47,7 +47,7 @@ class Reader:
         self.dl = self.own if self.may_deal else dl
         self._is_shared = is_a(dl, "SharedDL")
         self._deals: bool | None = None  # until several processes have compared their streams
-        self.on_next_batch: Callable[[Any], None] | None = None
+        self.on_next_batch: list[Callable[[Any], None]] = []
         self.has_ended = True  # on every process
         self._readings, self._has_rows = 0, False
         self._first_epochs = [(each, int(getattr(each, "epoch", 0))) for each in _with_set_epoch(self.dl) * reshuffles]
@@ -59,6 +59,11 @@ class Reader:
     def is_share(self) -> bool:
         "Whether any other number of processes would read the same samples by the same update."
         return self._is_shared and self._deals is not False
+
+    @property
+    def tells_epochs(self) -> bool:
+        "Whether each reading has another order because `set_epoch` is called for it."
+        return bool(self._first_epochs)
 
     def start_again(self) -> None:
         self.has_ended, self._reading = True, None
@@ -73,9 +78,8 @@ class Reader:
         self.has_ended, is_spare = not any(has_batch), batch is None
         if self.has_ended:
             return None
-        if (notify := self.on_next_batch) and not is_spare:
-            self.on_next_batch = None
-            notify(batch)
+        while self.on_next_batch and not is_spare:
+            self.on_next_batch.pop(0)(batch)
         if not all(has_batch):
             lender = has_batch.index(True)
             lent = replicas.exchange_tensors(batch if replicas.rank == lender else None, runner.device)[lender]
@@ -126,5 +130,5 @@ class Reader:
     def resume(self, state: dict[str, Any]) -> None:
         "Nothing is read until a batch is wanted."
         self._readings, self._wanted, self._reading = state["readings"], state["place"], None
-        self.on_next_batch = None
+        self.on_next_batch = []
         self.has_ended, self._deals, self._has_rows = state["has_ended"], state["deals"], state["has_rows"]

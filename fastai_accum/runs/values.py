@@ -7,8 +7,9 @@ __all__ = ['KIND', 'NotStorable', 'encode', 'decode', 'fingerprint']
 
 # %% ../../nbs/runs/00_values.ipynb #72332323
 import zlib
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..utils.torch_private import is_sharded
 KIND = "__kind__"
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size)
 _COLLECTIONS: dict[str, Any] = {"L": L, "set": set}
+_DEFAULTS: dict[str, Any] = {each.__name__: each for each in (int, float, list, set, dict)}  # of a `defaultdict`
 
 # %% ../../nbs/runs/00_values.ipynb #6214aec1
 class NotStorable(TypeError):
@@ -59,7 +61,12 @@ def encode(value: Any) -> Any:
     if isinstance(value, Mapping):
         if odd := [key for key in value if type(key) not in (*_PLAIN, tuple)]:
             raise NotStorable(type(odd[0]).__name__)
-        return {key: encode(item) for key, item in value.items()}
+        items = {key: encode(item) for key, item in value.items()}
+        if isinstance(value, defaultdict) and value.default_factory in _DEFAULTS.values():
+            return {KIND: "defaultdict", "value": items, "default": getattr(value.default_factory, "__name__", "")}
+        return {KIND: "Counter", "value": items} if type(value) is Counter else items
+    if isinstance(value, PurePath):
+        return {KIND: "path", "value": str(value)}
     if type(value) is list:
         return _as_column(value) or list(map(encode, value))
     if type(value) is tuple:
@@ -94,6 +101,12 @@ def decode(value: Any, device: torch.device) -> Any:
             return list(inner)
         case "deque":
             return deque(inner, value["maxlen"])
+        case "defaultdict":
+            return defaultdict(_DEFAULTS[value["default"]], inner)
+        case "Counter":
+            return Counter(inner)
+        case "path":
+            return Path(inner)
     return _COLLECTIONS[value[KIND]](inner)
 
 # %% ../../nbs/runs/00_values.ipynb #543b8361

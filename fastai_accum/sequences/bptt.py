@@ -79,6 +79,7 @@ class TruncateBPTT(WindowCallback):
     "Truncated backpropagation through time: train on long sequences a chunk of steps at a time."
 
     _needs_whole_gradient = "no gradient is final before the last chunk. Leave one of the two out."
+    _update_settings = ("_chunk",)
 
     def __init__(
         self,

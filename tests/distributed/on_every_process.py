@@ -834,9 +834,8 @@ def test_a_damaged_part_of_a_checkpoint(damaged, shared_folder):
     dist.barrier()
     with warns("damaged checkpoint", "update000004"):
         assert_same(run(build, three_epochs, shared_folder)[0], unbroken)
-    with alone(), refuses("another run", "number of processes"):
-        run(
-            lambda: learner(noisy_mlp(), classes(8), 8, F.cross_entropy, [Resumable("run")]),
-            three_epochs,
-            shared_folder,
-        )
+    run(build, three_epochs, shared_folder / "unfinished", stop=6)
+    if not RANK:
+        with alone(), refuses("another run", "number of processes"):
+            plain = partial(learner, noisy_mlp(), classes(8), 8, F.cross_entropy, [Resumable("run")])
+            run(plain, three_epochs, shared_folder / "unfinished")

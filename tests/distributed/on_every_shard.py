@@ -560,6 +560,38 @@ def test_resuming_bit_for_bit(name, shared_folder):
     assert torch.equal(weights(run(build, two_epochs, shared_folder)[0].model), weights(unbroken.model))
 
 
+class Averaging(Callback):
+    "Keeps an average of a sharded weight, and a large tensor that is the same in every process."
+
+    def before_fit(self):
+        self.shard, self.whole = self.learn.model.last.weight.detach().clone(), torch.zeros(20_000)
+
+    def after_step(self):
+        self.shard.lerp_(self.learn.model.last.weight.detach(), 0.5), self.whole.add_(1)
+
+
+def test_a_sharded_fit_is_known_and_skipped_with_its_callbacks_state(shared_folder):
+    def build(activation=nn.Tanh):
+        model = Net()
+        model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), activation()).double()
+        cbs = [MicroBatch(2), Resumable("run", 2), Averaging()]
+        return learner(model, classes(24 * WORLD), 6, F.cross_entropy, cbs).to_sharded()
+
+    def two_fits(learn):
+        learn.fit(1), learn.fit(2)
+
+    unbroken, _ = run(build, two_fits, shared_folder / "unbroken")
+    run(build, two_fits, shared_folder, stop=10)
+    with refuses("another run", "model (with the saved weights"):
+        run(partial(build, nn.ReLU), two_fits, shared_folder)
+    for expected in 4, 0:
+        ours, updates = run(build, two_fits, shared_folder)
+        assert updates == expected and torch.equal(weights(ours.model), weights(unbroken.model))
+        assert torch.equal(ours.averaging.shard.full_tensor(), unbroken.averaging.shard.full_tensor())
+        assert ours.averaging.whole.unique().tolist() == [8]
+    assert (shared_folder / "models/run/fit2-end.pt").stat().st_size < 2 * 80_000
+
+
 @pytest.mark.parametrize("kind", ["split", "gathered", "stream"])
 def test_resuming_on_the_next_number_of_processes(kind):
     "Each launch takes the run in this folder a little further, and the one with a single process ends it."

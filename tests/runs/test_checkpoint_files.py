@@ -4,9 +4,13 @@ import errno
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from collections import Counter, defaultdict
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +34,11 @@ def build(*cbs, every=2, keep=2, bs=8, samples=37, model=noisy_mlp, **options):
 
 
 def files(path):
-    return {each.name: each.read_bytes() for each in sorted((path / "models" / "run").iterdir())}
+    return {each.name: each.read_bytes() for each in sorted((path / "models" / "run").glob("*.pt"))}
+
+
+def checkpoints(path):
+    return [name for name in files(path) if name.startswith("fit") and "record" not in name]
 
 
 @pytest.fixture
@@ -41,8 +49,8 @@ def unbroken(tmp_path):
 @pytest.mark.parametrize("keep", [1, 3])
 def test_the_files_are_safe_to_open_and_few(keep, tmp_path):
     run(partial(build, keep=keep), three_epochs, tmp_path, stop=12)
-    assert [*files(tmp_path)] == [*(f"fit1-update{n:06}.pt" for n in (6, 8, 10)[-keep:]), "next0.pt"]
-    assert all(torch.load(each, weights_only=True)["format"] == 1 for each in (tmp_path / "models/run").iterdir())
+    assert [*files(tmp_path)] == ["fit1-record.pt", *(f"fit1-update{n:06}.pt" for n in (6, 8, 10)[-keep:]), "next0.pt"]
+    assert all(torch.load(each, weights_only=True)["format"] == 1 for each in (tmp_path / "models/run").glob("*.pt"))
 
 
 def flipped(data, share):
@@ -59,8 +67,75 @@ def test_a_damaged_file_falls_back(damage, unbroken, tmp_path):
     (file := tmp_path / "models/run/fit1-update000006.pt").write_bytes(damage(file.read_bytes()))
     with warns("damaged checkpoint", "update000006"):
         resumed, updates = run(build, three_epochs, tmp_path)
-    assert updates == 11
+    assert updates == 11 and file.with_suffix(".pt.unread").exists()
     assert_same(resumed, unbroken)
+
+
+def test_files_that_could_not_be_read_resume_once_they_can(unbroken, tmp_path, monkeypatch):
+    def load(file, **options):
+        raise RuntimeError("this torch cannot read it")
+
+    run(build, three_epochs, tmp_path, stop=8)
+    before = files(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "load", load)
+        said(run, build, three_epochs, tmp_path)
+    assert before.items() - {("next0.pt", before["next0.pt"])} <= files(tmp_path).items()
+    for each in (tmp_path / "models/run").glob("fit2-*"):
+        each.unlink()
+    resumed, updates = run(build, three_epochs, tmp_path)
+    assert updates == 9
+    assert_same(resumed, unbroken)
+
+
+def test_only_its_own_files_are_deleted(tmp_path):
+    names = ["fitted.tensors/a.bin", "fitness.draft", "fit1-update2.pt", "fit1-best.pt", "fit01-end.tensors/b", "a.pt"]
+    mine, left = (tmp_path / "models/run" / each for each in names), ["fit1-update000003.draft", "fit1-end.tensors/c"]
+    for each in [*(mine := list(mine)), *(tmp_path / "models/run" / name for name in left)]:
+        each.parent.mkdir(parents=True, exist_ok=True)
+        each.write_text("mine")
+    run(build, three_epochs, tmp_path)
+    assert all(each.read_text() == "mine" for each in mine)
+    assert not any((tmp_path / "models/run" / name).exists() for name in left)
+
+
+def test_a_file_that_cannot_be_deleted_waits(unbroken, tmp_path, monkeypatch):
+    def unlink(path, **_):
+        raise PermissionError(errno.EACCES, "another process has it open")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "unlink", unlink)
+        run(build, three_epochs, tmp_path, stop=10)
+    assert len(checkpoints(tmp_path)) == 5
+    assert_same(run(build, three_epochs, tmp_path)[0], unbroken)
+    assert len(checkpoints(tmp_path)) == 2
+
+
+HOLDS_THE_FOLDER = """
+import sys, time, torch
+from fastai.basics import Callback
+from fastai.test_utils import synth_learner
+from fastai_accum import Resumable
+def wait(_):
+    print("training", flush=True)
+    time.sleep(600)
+learn = synth_learner(path=sys.argv[1], cbs=[Resumable("run"), Callback(after_step=wait)])
+with learn.no_bar(), learn.no_logging():
+    learn.fit(1)
+"""
+
+
+def test_a_second_live_script_is_refused_and_a_killed_one_holds_nothing(unbroken, tmp_path):
+    with subprocess.Popen([sys.executable, "-c", HOLDS_THE_FOLDER, tmp_path], stdout=subprocess.PIPE) as first:
+        try:
+            assert first.stdout.readline() == b"training\n"
+            before = files(tmp_path)
+            with refuses("folder in use"):
+                run(build, three_epochs, tmp_path)
+            assert files(tmp_path) == before
+        finally:
+            first.kill()
+    assert_same(run(build, three_epochs, tmp_path)[0], unbroken)
 
 
 def test_a_file_that_would_run_code_is_not_opened(tmp_path):
@@ -118,9 +193,8 @@ def with_base(seed=0, width=8):
         ("number of epochs", {"epochs": 4}),
     ],
 )
-@pytest.mark.parametrize("stop", [6, None])
-def test_another_run_is_refused_with_nothing_touched(what, changes, stop, tmp_path):
-    run(partial(build, model=with_base), lambda learn: learn.fit(3), tmp_path, stop)
+def test_another_run_is_refused_with_nothing_touched(what, changes, tmp_path):
+    run(partial(build, model=with_base), lambda learn: learn.fit(3), tmp_path, stop=6)
     before, changes = files(tmp_path), {"model": with_base, **changes}
     epochs, cbs = changes.pop("epochs", 3), [*changes.pop("cbs", []), Callback(before_fit=lambda _: 1 / 0)]
     with refuses("another run", what):
@@ -148,7 +222,7 @@ def test_saves_by_time(tmp_path, monkeypatch):
     clock = [0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
     run(partial(build, Callback(after_step=a_minute_passes), every="4min", keep=9), three_epochs, tmp_path, stop=14)
-    assert [*files(tmp_path)][:-1] == [f"fit1-update{n:06}.pt" for n in (4, 8, 12)]
+    assert checkpoints(tmp_path) == [f"fit1-update{n:06}.pt" for n in (4, 8, 12)]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +243,7 @@ def test_sigterm_finishes_the_update_saves_and_exits(event, count, saved, tmp_pa
             signal.raise_signal(signal.SIGTERM)
 
     def own_handler(*_):
-        seen.append([*files(tmp_path)])
+        seen.append(checkpoints(tmp_path))
 
     make = partial(build, AccumulateGradients(8), bs=4, every=100)
     events, seen, before = itertools.count(1), [], signal.signal(signal.SIGTERM, own_handler)
@@ -178,7 +252,7 @@ def test_sigterm_finishes_the_update_saves_and_exits(event, count, saved, tmp_pa
             run(partial(make, Callback(**{event: terminate})), three_epochs, tmp_path)
     finally:
         assert signal.signal(signal.SIGTERM, before) is own_handler
-    assert len(seen) == 1 and seen[0][0] == f"fit1-{saved}.pt"
+    assert len(seen) == 1 and f"fit1-{saved}.pt" in seen[0]
     assert_same(*(run(make, three_epochs, folder)[0] for folder in (tmp_path, tmp_path / "unbroken")))
 
 
@@ -193,7 +267,10 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.text() | st.binary() | s
 
 @given(
     st.recursive(
-        LEAVES | st.lists(st.floats(allow_nan=False), min_size=8) | st.sets(st.integers()),
+        LEAVES
+        | st.lists(st.floats(allow_nan=False), min_size=8)
+        | st.sets(st.integers())
+        | st.sampled_from([Counter("aab"), defaultdict(list, a=[1]), Path("a/b")]),
         lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(), inner),
         max_leaves=8,
     ),

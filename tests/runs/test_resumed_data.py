@@ -164,11 +164,17 @@ class Logged(Augmented):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", [DataLoader, TorchLoader])
 def test_skipped_items_are_not_loaded(make, workers, tmp_path):
-    build = builder(lambda items, bs: make(Logged(items), bs, shuffle=True, num_workers=workers), "split", None)
-    run(build, lambda learn: learn.fit(1), tmp_path, stop=4)
-    (tmp_path / "loaded").unlink()
-    run(build, lambda learn: learn.fit(1), tmp_path)
-    assert len((tmp_path / "loaded").read_text().split()) == 37 - 3 * 8
+    "The unbroken part loads each item once. A later start also reads the first batch, which workers take as a cue."
+
+    def loads(**options):
+        run(build, lambda learn: learn.fit(1), tmp_path, **options)
+        count = len((tmp_path / "loaded").read_text().split())
+        (tmp_path / "loaded").unlink()
+        return count
+
+    build = builder(lambda items, bs: make(Logged(items * 8), bs, shuffle=True, num_workers=workers), "split", None, 30)
+    assert 0 <= loads(stop=31) - 31 * 8 <= 2 * workers * 8
+    assert 0 <= loads() - (37 - 30 + 1) * 8 <= 2 * workers * 8
 
 
 def test_nor_are_those_of_a_stream_with_a_state(tmp_path):
@@ -188,13 +194,22 @@ class Counting(Augmented):
     "make",
     [
         partial(of_datasets, buffer=16),
-        lambda items, bs: TorchLoader(Counting(items), bs),
         indexed(TorchLoader, num_workers=2, persistent_workers=True),
     ],
 )
 def test_where_the_rest_is_not_the_same_it_says_so(make):
     with warns("data differs"):
         resumed_pair(builder(make, "split", 4), stops=[8])
+
+
+def test_a_dataset_whose_state_is_lost_stops_the_fit_until_its_record_is_deleted(tmp_path):
+    build = builder(lambda items, bs: TorchLoader(Counting(items), bs), "split", 4)
+    run(build, three_epochs, tmp_path, stop=8)
+    with refuses("cannot be put back", "the training data"):
+        run(build, three_epochs, tmp_path)
+    (tmp_path / "models/run/fit1-record.pt").unlink()
+    with warns("data differs"):
+        assert run(build, three_epochs, tmp_path)[1] == 5
 
 
 def test_other_workers_are_warned_of(tmp_path):

@@ -162,9 +162,9 @@ def test_a_callback_with_a_state_dict():
     assert torch.equal(unbroken.saved_average.mean, resumed.saved_average.mean)
 
 
-def test_one_without_is_named():
-    with warns("unsaved state", "Average.epochs"):
-        resumed_pair(lambda: simple(Average()), stops=[8])
+def test_one_without():
+    unbroken, resumed = check_resuming(lambda: simple(Average()))
+    assert torch.equal(unbroken.average.mean, resumed.average.mean)
 
 
 class Reporting:
@@ -184,23 +184,12 @@ class Annealed:
         return F.cross_entropy(pred, target) / self.calls
 
 
-def test_so_is_a_loss_that_counts_but_not_one_that_reports():
+@pytest.mark.parametrize("loss", [Reporting, Annealed])
+def test_a_loss_that_reports_or_counts(loss):
     def train(learn):
         learn.fit(1), learn.fit(2)
 
-    check_resuming(partial(simple, loss=Reporting()), train, stops=[8])
-    with warns("unsaved state", "Annealed.calls"):
-        resumed_pair(partial(simple, loss=Annealed()), train, stops=[8])
-
-
-def test_a_callback_that_only_counts_is_left_alone():
-    class Count(Callback):
-        steps = 0
-
-        def after_step(self):
-            self.steps += 1
-
-    assert check_resuming(lambda: simple(Count()), stops=[8])[1].count.steps == 8
+    check_resuming(partial(simple, loss=loss()), train, stops=[3, 5])
 
 
 def test_a_state_that_cannot_be_stored_is_refused_early():

@@ -1,9 +1,11 @@
 """Checkpoints of every format go on. Run with a folder's name, alone and under torchrun, this writes a set."""
 
 import os
+import pickle
 import shutil
 import sys
-from pathlib import Path
+import zlib
+from pathlib import Path, PosixPath
 
 import pytest
 import torch
@@ -49,11 +51,44 @@ def test_one_process(folder, tmp_path):
     torch.testing.assert_close(weights(resumed.model), weights(unbroken.model))
 
 
+def second_fit_in(path):
+    folder = Folder(path, 1, Replicas(), Warnings())
+    return folder.newest(folder.fits()[2][1])
+
+
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
 def test_the_files_of_two_processes_open_in_one(folder):
-    name, found = Folder(folder / "2" / "run", 1, Replicas(), Warnings()).newest(fit=2)
+    name, found = second_fit_in(folder / "2" / "run")
     assert (name.updates, len(found["own"])) == (6, 2)
     build().model.load_state_dict(found["shared"]["weights"]["changed"])
+
+
+@pytest.mark.parametrize("cls", [b"pathlib\nPosixPath", b"pathlib._local\nPosixPath", b"pathlib\nWindowsPath"])
+def test_whichever_python_and_system_wrote_them(cls, tmp_path, monkeypatch):
+    monkeypatch.setattr(PosixPath, "__module__", "pathlib._local")  # as in Python 3.13
+    shutil.copytree(STORED[0] / "2" / "run", copy := tmp_path / "run")
+    index, file = copy / "fit2-update000006.tensors/.metadata", copy / "fit2-update000006.pt"
+    with monkeypatch.context() as patch:
+        patch.setattr(PosixPath, "__module__", "pathlib")
+        written = pickle.dumps(pickle.loads(index.read_bytes()), protocol=2)
+    assert b"pathlib\nPosixPath" in written
+    index.write_bytes(written.replace(b"pathlib\nPosixPath", cls))
+    contents = torch.load(file)
+    contents["apart"][".metadata"] = zlib.crc32(index.read_bytes())
+    torch.save(contents, file)
+    assert second_fit_in(copy)[0].updates == 6
+
+
+def test_a_fit_without_a_record_is_taken_for_one_fold_only(tmp_path):
+    def other_data():
+        learn = build()
+        learn.dls.train.dataset.reverse()
+        return learn
+
+    shutil.copytree(STORED[0] / "1", tmp_path / "copy")
+    run(build, train, tmp_path / "copy")
+    (second, _), (alone, _) = (run(other_data, train, tmp_path / name) for name in ("copy", "alone"))
+    assert torch.equal(weights(second.model), weights(alone.model))
 
 
 if __name__ == "__main__":
