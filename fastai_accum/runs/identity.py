@@ -149,7 +149,7 @@ def _is_setting(owner: str, value: Any) -> bool:
 
 def _held_settings(learn: Learner) -> Iterator[tuple[Label, Any]]:
     callbacks = by_name(learn.cbs)
-    for address, (_, value, kind) in places_of(learn).items():
+    for address, (_, value, kind, _) in places_of(learn).items():
         owner = address[0]
         is_trained = owner == LOSS or owner.startswith("model.")
         weight = _weight_of(callbacks[owner]) if owner in callbacks else "setting" if is_trained else None

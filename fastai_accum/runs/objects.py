@@ -90,7 +90,10 @@ def _is_searched_deeply(name: str, owner: Any) -> bool:
 Address: TypeAlias = tuple[str, Way]  # the owner's name, and the way from there
 
 
-def places_of(learn: Learner) -> dict[Address, Place]:
+_HISTORIES = (Recorder, ParamScheduler)  # they hold a value for each update, which is slow to go through
+
+
+def places_of(learn: Learner, with_histories: bool = False) -> dict[Address, Place]:
     "Return every place in which the learner's callbacks, loss, metrics and layers may keep state."
     owners, model, loaders = _owners(learn), learn.model, getattr(learn.dls, "loaders", ())
     others = [*owners.values(), model, *model.state_dict(keep_vars=True).values(), learn.dls, *loaders]
@@ -100,6 +103,7 @@ def places_of(learn: Learner) -> dict[Address, Place]:
         return {
             (name, way): place
             for name, owner in owners.items()
+            if with_histories or type(owner) not in _HISTORIES
             for way, place in search.places(owner, _held(name, owner), _is_searched_deeply(name, owner)).items()
         }
 
@@ -155,7 +159,7 @@ class Objects:
 
     def begin(self) -> None:
         "Take the present values as those that the script builds by itself."
-        places, owners = places_of(self.learn), _owners(self.learn)
+        places, owners = places_of(self.learn, with_histories=True), _owners(self.learn)
         is_built = {name: name == LOSS or isinstance(each, nn.Module | Callback) for name, each in owners.items()}
         self._first = {address: mark for address, mark in self._marks(places).items() if is_built[address[0]]}
         for address, place in places.items():
@@ -165,7 +169,7 @@ class Objects:
                 if size and is_deep and self._before.get(address) != self._first[address]:
                     self._always.add(address)
                 if size <= MOST_BYTES and (is_deep or address[0].startswith("model.")):
-                    self._small[address] = copy.deepcopy(place.stored())
+                    self._small[address] = copy.deepcopy(place.stored)
 
     def _marks(self, places: dict[Address, Place]) -> dict[Address, int | str]:
         marks = marks_of(places)
@@ -190,7 +194,7 @@ class Objects:
 
     def describe(self) -> dict[str, Any]:
         "Return the changes, encoded. `others` has the kinds of those that cannot be stored."
-        with_own, places = _with_own_state(self.learn), places_of(self.learn)
+        with_own, places = _with_own_state(self.learn), places_of(self.learn, with_histories=True)
         left_out = {
             name for name, owner in _owners(self.learn).items() if any(owner is each for each in with_own.values())
         }
@@ -202,7 +206,7 @@ class Objects:
             if place.kind or isinstance(first, str):
                 others[name][way] = kind_of(place.value)
             if not place.kind:
-                values[name][way] = place.stored()
+                values[name][way] = place.stored
                 shared[name][way] = self._origins.get((name, way), Origin(None)).shared_with(place.value)
         states = {name: _state_of(name, owner) for name, owner in with_own.items()}
         return {
@@ -238,7 +242,7 @@ class Objects:
         self._always |= values.keys()
         for (name, way), value in ({each: kept[0] for each, kept in behind.items() if kept} | values).items():
             owner, place, outer = owners.get(name), places.get((name, way)), places.get((name, way[:-1]))
-            is_slow = is_again and isinstance(owner, Recorder | ParamScheduler)  # a long history, which is back already
+            is_slow = is_again and type(owner) in _HISTORIES  # it is back already
             if owner is None or is_slow or (place and place.kind and (name, way) in others):
                 continue
             holder = place.holder if place else outer.value if outer else None if way[1:] else owner

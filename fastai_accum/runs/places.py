@@ -41,14 +41,11 @@ class Place(NamedTuple):
     holder: Any
     value: Any
     kind: str | None  # None if the value can be stored
+    stored: Any = None  # as a checkpoint holds it. Of a sharded tensor, that is this process's part
 
     def mark(self) -> int | str:
         "Return something small that changes when the value does."
-        return self.kind or fingerprint(self.stored())
-
-    def stored(self) -> Any:
-        "Return the value as a checkpoint holds it. Of a sharded tensor, that is this process's part."
-        return map_tensors(local_part, encode(self.value))
+        return self.kind or fingerprint(self.stored)
 
 
 class _Entries(dict[Any, Any]):
@@ -103,7 +100,7 @@ class _HoldsResource(Exception):
     "A helper object has more in it than state, such as a file or a connection."
 
 
-_DEEPEST_HELPER = 4
+_DEEPEST_HELPER, _MOST_CHECKED = 4, 1024
 
 
 class Search:
@@ -113,14 +110,15 @@ class Search:
         self._seen = {id(each): each for each in others}
         self._memories = {_memory(each) for each in self._seen.values() if isinstance(each, Tensor)} - {None}
 
-    def _is_storable(self, value: Any) -> bool:
-        tensors = tensors_in(value) if type(value) in _CONTAINERS or isinstance(value, Tensor | dict) else []
+    def _stored(self, holder: Any, value: Any) -> Place | None:
+        "Return the place of `value` if it can be stored as a whole."
+        some = value[:: len(value) // _MOST_CHECKED + 1] if type(value) is list else value  # a history may be long
+        tensors = tensors_in(some) if type(value) in _CONTAINERS or isinstance(value, Tensor | dict) else []
         if any(id(each) in self._seen or _memory(each) in self._memories or _is_passing(each) for each in tensors):
-            return False
+            return None
         with suppress(NotStorable):
-            encode(value)
-            return True
-        return False
+            return Place(holder, value, None, map_tensors(local_part, encode(value)))
+        return None
 
     def places(self, holder: Any, held: dict[Any, Any], is_deep: bool, helpers: int = 0) -> dict[Way, Place]:
         "Return the places of what `holder` has `held`. Unless `is_deep`, those are just the values that can be stored."
@@ -128,8 +126,8 @@ class Search:
         for key, value in list(held.items()):
             if _is_passing(value):
                 continue
-            if self._is_storable(value):
-                found[key,] = Place(holder, value, None)
+            if place := self._stored(holder, value):
+                found[key,] = place
             elif is_deep:
                 found[key,] = Place(holder, value, kind_of(value))
                 found |= {(key, *way): place for way, place in self._inside(value, helpers).items()}
@@ -169,15 +167,16 @@ class Origin:
 
     def shared_with(self, value: Any) -> tuple[bool, bool]:
         "Return whether `value` is still the same container, and whether it still has the same tensors."
-        tensors = tensors_in(value)
+        tensors = tensors_in(value) if self._tensors else []
         are_same = len(tensors) == len(self._tensors) and all(
             a is b() for a, b in zip(tensors, self._tensors, strict=True)
         )
-        return value is self._container is not None, are_same
+        return value is self._container is not None, are_same and bool(tensors)
 
 # %% ../../nbs/runs/08_places.ipynb #7225e865
 def _refilled(old: Any, new: Any, same_container: bool, same_tensors: bool) -> Any:
-    olds, news = tensors_in(old), tensors_in(new)
+    olds = tensors_in(old)
+    news = tensors_in(new) if olds else []
     must_stay = any(isinstance(each, nn.Parameter) or is_sharded(each) for each in olds)
     if (
         olds
