@@ -134,7 +134,7 @@ def _weight_of(callback: Callback) -> Weight | None:
 
 def label_of_place(address: Address) -> tuple[str, str]:
     "Return the label of a place's value, without its weight."
-    return show(address, 1), repr(address[1])
+    return show(address), repr(address[1])
 
 
 def _is_setting(owner: str, value: Any) -> bool:

@@ -109,13 +109,14 @@ def places_of(learn: Learner, with_histories: bool = False) -> dict[Address, Pla
 
 
 def marks_of(places: dict[Address, Place]) -> dict[Address, int | str]:
+    "Return for each place a mark that changes whenever its value does."
     with DisableTorchFunction():
         return {address: place.mark() for address, place in places.items()}
 
 
-def show(address: Address, parts: int = 3) -> str:
+def show(address: Address) -> str:
     "Return the name by which the user knows a place."
-    return ".".join(map(str, (address[0], *address[1][:parts]))).replace("..", ".").replace(f"{LOSS}.", "loss_func.")
+    return ".".join(map(str, (address[0], *address[1][:1]))).replace("..", ".").replace(f"{LOSS}.", "loss_func.")
 
 # %% ../../nbs/runs/09_objects.ipynb #905dca91
 def _with_own_state(learn: Learner) -> dict[str, Any]:
@@ -215,16 +216,18 @@ class Objects:
             "shared": dict(shared),
             "others": dict(others),
             "unsaved": [],
+            "loss": type(own_loss(self.learn)).__name__,
         }
 
     def resume(self, saved: dict[str, Any], device: torch.device, undo: Undo, is_again: bool = False) -> list[str]:
         "Put back what `describe` gave, and return the names of what could not be. `saved` stays as it is."
         owners = _owners(self.learn)
-        for name, owner in by_name(
-            filter(has_state, [*self.learn.cbs, owners[LOSS], vars(self.learn).get("scaler")])
-        ).items():
+        with_own = filter(has_state, [*self.learn.cbs, owners[LOSS], vars(self.learn).get("scaler")])
+        for name, owner in by_name(with_own).items():
             if name in saved["states"]:
                 owner.load_state_dict(decode(copy.deepcopy(saved["states"][name]), device))
+        if saved.get("loss") not in (None, type(owners[LOSS]).__name__):  # that was another loss's state
+            del owners[LOSS]
         return self._put_back(saved, device, undo, owners, is_again)
 
     def _put_back(
@@ -256,7 +259,7 @@ class Objects:
             is_same = place is not None and kind_of(place.value) == kind != ITERATOR
             if name in owners and not is_same and not (isinstance(owners[name], Callback) and has_state(owners[name])):
                 lost.append((name, way))
-        return list(dict.fromkeys(show(each, 1) for each in lost))
+        return list(dict.fromkeys(show(each) for each in lost))
 
 
 def addressed(by_owner: dict[str, dict[Any, Any]]) -> dict[Address, Any]:

@@ -116,7 +116,7 @@ def test_a_callback_for_one_fit_does_not_bring_the_same_table_again(capsys):
 
 def test_fine_tune_refuses_before_its_frozen_epochs():
     least, frozen, _ = figures(heavy())
-    learn = heavy([steps := Watch("before_step", lambda _: None)])
+    learn = heavy([steps := Watch("after_batch", lambda _: None)])
     learn.freeze()
     assert peak_of(learn, lambda: learn.to_budget(frozen)) <= frozen
     assert "will not fit" in learn.within_budget.plan.rows["once unfrozen"]

@@ -234,6 +234,7 @@ def test_a_change_that_cannot_be_put_back_is_named_and_the_advice_works(name, tm
     run(once, three_epochs, tmp_path, stop=13)
     with refuses("cannot be put back", what):
         run(once, three_epochs, tmp_path)
+    assert "reduction" not in vars(F.cross_entropy)  # the first loss must not get the second one's attributes
     assert_same(run(from_then_on, three_epochs, tmp_path)[0], unbroken)
 
 

@@ -153,3 +153,11 @@ def test_where_a_loader_keeps_its_workers():
     assert torch_private.has_live_workers(theirs)
     stand_in = fastai_private.worker_loader(DataLoader(range(4), num_workers=0))
     assert all(hasattr(stand_in, name) for name in ("collate_fn", "worker_init_fn", "generator", "prefetch_factor"))
+
+
+def test_an_optimizers_hooks_and_its_schedulers_counter():
+    opt = torch.optim.SGD(mlp().parameters(), 0.1)
+    assert not torch_private.has_step_hooks(opt) and not torch_private.is_step_counter(opt.step)
+    torch.optim.lr_scheduler.StepLR(opt, 1)
+    with opt.register_step_post_hook(print):
+        assert torch_private.has_step_hooks(opt) and torch_private.is_step_counter(opt.step)
