@@ -8,7 +8,7 @@ from importlib.metadata import version
 from . import old_paths
 from .batchnorm.accumulate_batchnorm import AccumulateBatchNorm
 from .batchnorm.layers import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
-from .budget import learner as _learner  # noqa: F401  adds Learner.to_budget
+# from .budget import learner as _learner  # noqa: F401  adds Learner.to_budget
 from .checkpointing.activations import CheckpointActivations
 from .core.accumulate import AccumulateGradients
 from .core.micro_batch import MicroBatch
