@@ -15,7 +15,7 @@ from fastai.basics import SGD, DataLoader, DataLoaders, Learner, default_device,
 from fastai.callback.progress import ProgressCallback
 from torch import Tensor, nn
 
-from fastai_accum.utils.meter import measure_memory
+from fastai_accum.measure.meter import measure_memory
 
 DEVICE = default_device()
 

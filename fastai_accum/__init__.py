@@ -5,10 +5,12 @@ The names listed here are the public API. The modules they come from are interna
 
 from importlib.metadata import version
 
+import fastai.callback.schedule  # noqa: F401  adds the Learner.fine_tune that to_budget wraps
+
 from . import old_paths
 from .batchnorm.accumulate_batchnorm import AccumulateBatchNorm
 from .batchnorm.layers import AccumBatchNorm1d, AccumBatchNorm2d, AccumBatchNorm3d, convert_batchnorm, revert_batchnorm
-# from .budget import learner as _learner  # noqa: F401  adds Learner.to_budget
+from .budget import learner as _learner  # noqa: F401  adds Learner.to_budget
 from .checkpointing.activations import CheckpointActivations
 from .core.accumulate import AccumulateGradients
 from .core.micro_batch import MicroBatch

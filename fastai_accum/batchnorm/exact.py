@@ -101,7 +101,7 @@ class ExactStatistics(WindowStatistics):
             run(len(samples))
             share_moments(self.sites(), self.replicas, self._is_spare)
 
-        programs = self._programs = {} if self._solved.get(self.module, True) else None
+        programs = self._programs = {} if self._solved.get(self.module, self.options.max_passes != 1) else None
         forward()
         self._programs, plan = None, self._plan(programs or {})
         self._say_cost(passes_for(plan, len(self.sites())))

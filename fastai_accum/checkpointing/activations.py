@@ -39,7 +39,6 @@ class CheckpointActivations(WindowCallback):
     _stateattrs = ("_place",)
     _place: Callable[[], None] | None = None  # until a fit's first batch
     _conflicts = ("ParallelTrainer",)
-    _placed: list[list[str]] | None = None  # by `to_budget`, which has measured them
 
     _needs_whole_model = "MicroBatch already recomputes each sharded block. Use MicroBatch(size) instead."
 
@@ -68,8 +67,7 @@ class CheckpointActivations(WindowCallback):
             with engine.detached():
                 stack.enter_context(self._checkpointed(segments))
 
-        with ExitStack() as stack, swapped(self, _place=place if self._placed is None else None):
-            stack.enter_context(self._checkpointed(self._placed or []))
+        with ExitStack() as stack, swapped(self, _place=place):
             yield
 
     def before_batch(self) -> None:

@@ -17,7 +17,7 @@ from fastai_accum.core.callback import WindowCallback
 from fastai_accum.core.engine import Engine
 from fastai_accum.core.setup import Setup
 from fastai_accum.loss.terms import stand_in_loss
-from fastai_accum.measure.held import usable_memory
+from fastai_accum.measure.held import LoadingCost, usable_memory
 from fastai_accum.measure.peaks import PeakMemory
 from fastai_accum.model.norms import batchnorm_layers
 from fastai_accum.model.recompute import Recomputed
@@ -217,9 +217,7 @@ def cheapest_within(budget: int, learn: Learner, callbacks: list[Callback], prof
 
     def peak(plan: list[Segment], ceiling: float = budget) -> float:
         with swapped(learn, loss_func=stand_in_loss):
-            return PeakMemory(
-                learn, [*callbacks, Placed(plan)], ceiling, (*learn.xb, *learn.yb), reads_loader=False
-            ).peak
+            return PeakMemory(learn, [*callbacks, Placed(plan)], ceiling, [(*learn.xb, *learn.yb)], LoadingCost()).peak
 
     plans = [(profile.peak(plan), plan) for plan in profile.plans()]
     lowest, best = min(plans, key=lambda pair: pair[0])

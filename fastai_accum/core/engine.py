@@ -31,7 +31,8 @@ from fastai_accum.loss.stock import ignored_target
 from fastai_accum.loss.terms import Count
 from fastai_accum.model.in_place import gradients_in_place
 from fastai_accum.model.norms import Norms
-from fastai_accum.model.splitter import Sizing, Splitter
+from fastai_accum.model.sizing import Sizing
+from fastai_accum.model.splitter import Splitter
 from fastai_accum.model.wrappers import passing_through, unwrapped
 from fastai_accum.utils.attributes import AttributeChanges, overridden, scriptable, swapped
 from fastai_accum.utils.classes import is_a
@@ -182,6 +183,10 @@ class Engine:
         self._on_model.close()
         yield
         self._attached()
+
+    def put_on_model(self, context: AbstractContextManager[None]) -> None:
+        "Enter `context`, and leave it when the model's modules change or the fit ends."
+        self._on_model.enter_context(context)
 
     @contextmanager
     def changing_model(self, callback: Any) -> Iterator[None]:
@@ -347,7 +352,8 @@ class Engine:
                 stack.enter_context(swapped(self.splitter.sizing, size=None))
 
             def work() -> None:
-                stack.enter_context(self.processes.validating(partial(self.work, do_one_batch, changes), told))
+                with self.splitter.sizing.running():
+                    stack.enter_context(self.processes.validating(partial(self.work, do_one_batch, changes), told))
                 self.processes.end_batch()
 
             with_events(work)
@@ -378,7 +384,7 @@ class Engine:
                 stack.enter_context(
                     swapped(recorder, train_metrics=False) if is_a(recorder, "Recorder") else nullcontext()
                 )
-            with self._telling_others():
+            with self._telling_others(), self.splitter.sizing.running():
                 if update.why_apart:
                     return OneByOne(self, update).run()
                 if update.batch:
@@ -419,6 +425,7 @@ class Engine:
 
     def _step(self, step: Work) -> None:
         self.splitter.spare.give_back()
+        self.splitter.sizing.before_step()
         self.processes.before_step()
         for listener in self.listeners:
             listener.before_weights_go()

@@ -74,7 +74,7 @@ class ReplayedGuess:
         self._data = tensors_in(batch.data)
 
     def gradients(self, piece: Batch, output: Any) -> list[Tensor | None] | None:
-        with may_fail(), DisableTorchFunctionSubclass():
+        with may_fail(even_for_memory=True), DisableTorchFunctionSubclass():
             return self._gradients(piece, output)
         self.told(False)
         return None
@@ -160,7 +160,7 @@ class Guesser:
             earlier = Replay(
                 steps, recording.inputs, slot, call.batch.samples, any(is_random(x.function) for x in steps)
             )
-            with may_fail():
+            with may_fail(even_for_memory=True):
                 self._earlier = earlier if self._would_have_guessed(earlier, call) else None
         if self._earlier is None:
             self._told(False)

@@ -10,7 +10,7 @@ from fastai_accum.core.callback import WindowCallback
 from fastai_accum.core.objective import read_rescale
 from fastai_accum.core.setup import Rescale, Setup, Split
 from fastai_accum.model.blocks import called_modules
-from fastai_accum.model.splitter import Sizing
+from fastai_accum.model.sizing import Sizing
 from fastai_accum.utils.messages import true_or_false, whole_number
 from fastai_accum.utils.sizes import read_bytes
 

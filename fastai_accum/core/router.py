@@ -46,6 +46,7 @@ from fastai_accum.utils.sizes import bytes_in
 from fastai_accum.utils.torch_private import CALL_OVERRIDE, all_parameters, is_transforming, own_call
 
 _LATER_EVENTS = ("after_backward", "before_step", "after_step", "after_batch")
+_QUICKEST, _TOO_LARGE = "that is the quickest way", "the outputs are too large to hold for the whole batch"
 _FEW_BYTES = 2**22  # of logits, that are never too many to hold
 
 
@@ -66,6 +67,7 @@ class Router:
         self.is_summing = False  # whether a training batch's gradient is being added up
         self._answer: Callable[[Callable[[Any], Any]], Any] | None = None
         self._wrapped: Callable[..., Any] = noop
+        self._unsplit: Callable[..., Any] = noop
         self._unsettled: set[int] = set()  # the losses that need the whole batch, although they are fastai's
 
     @property
@@ -87,7 +89,7 @@ class Router:
         self.grouping = self.setup.grouping(self.engine) if self.setup.grouping else Grouping()
         call = own_call(model)
         self._wrapped = reduce(lambda inner, outer: partial(outer, inner), self.setup.around_model, call)
-        other = call if self.parts else SplitPart(splitter, model, call, is_named=True)
+        self._unsplit = other = call if self.parts else SplitPart(splitter, model, call, is_named=True)
         with ExitStack() as stack:
             stack.enter_context(splitting(splitter, [] if self.engine.processes.is_sharded else self.parts))
             stack.enter_context(overridden(model, **{CALL_OVERRIDE: _ModelCall(self, other)}))
@@ -96,6 +98,10 @@ class Router:
     def call_model(self, xb: Any) -> Any:
         "Call the learner's model on the inputs `xb`, without splitting that call."
         return self._wrapped(*xb)
+
+    def call_whole(self, xb: Any) -> Any:
+        "Call the learner's model on all of `xb`. That is split only if it turns out not to fit."
+        return self._unsplit(*xb)
 
     def answering(self, answer: Callable[[Callable[[Any], Any]], Any]) -> AbstractContextManager[None]:
         "Return a context in which the learner's call of the model goes to `answer`."
@@ -154,13 +160,13 @@ class Router:
 
     def _output_bytes(self, verdict: Verdict, batch: Batch, size: float) -> float:
         "Scale a size for one tested sample to this batch, whose samples may be longer."
-        return size * max(1, bytes_in(tensors_in(batch.xb))) / verdict.input_bytes
+        return size * self.engine.splitter.sizing.scale * max(1, bytes_in(tensors_in(batch.xb))) / verdict.input_bytes
 
     def is_too_large(self, verdict: Verdict, batch: Batch) -> bool:
         "Return whether the whole batch's outputs, of which a loss makes several copies, are too large to hold."
         size = self._output_bytes(verdict, batch, sum(each for each in verdict.sizes if each < math.inf))
         sizing, room = self.engine.splitter.sizing, self.engine.splitter.sizing.room()
-        if size < _FEW_BYTES:
+        if size < min(_FEW_BYTES, (room or math.inf) / 4):
             return False
         held = bytes_in(all_parameters(self.learn.model)) + verdict.saved_bytes * (sizing.size or batch.samples)
         return 4 * size > (free_memory(self.engine.device) if room is None else room) or (
@@ -208,7 +214,7 @@ class Router:
         is_asked = setup.whole_loss is False or (setup.whole_loss is None and (callable(setup.rescale) or setup.split))
         is_large = not (verdict.has_numbers or verdict.defers or verdict.obstacle) and self.is_too_large(verdict, batch)
         if not learn.training:
-            return "the outputs are large" * (is_large and not setup.whole_loss)
+            return _TOO_LARGE * (is_large and not setup.whole_loss)
         if is_asked:
             return "MicroBatch has whole_loss=False, rescale= or split="
         if is_shared and not (self.engine.processes.can_join(batch) and is_cut and not verdict.defers):
@@ -224,18 +230,16 @@ class Router:
         if not self.has_users_code and (
             is_large or verdict.defers or has_one_denominator(learn.loss_func) or not is_stock(learn.loss_func)
         ):
-            return "that is the quickest way"
-        return "the outputs are too large to hold for the whole batch" * is_large
+            return _QUICKEST
+        return _TOO_LARGE * is_large
 
     def run(self, batch: Batch, do_one_batch: Callable[[], None]) -> None:
         "Do fastai's work on the learner's `batch`, between `before_batch` and `after_batch`."
-        splitter = self.engine.splitter
         self.look_at_code()
-        while (
-            is_split := self.wants_pieces(batch)
-            or self.replicas.count > 1
-            or bool(self.setup.chunks and self.learn.training)
-        ):
+        is_split = (
+            self.wants_pieces(batch) or self.replicas.count > 1 or bool(self.setup.chunks and self.learn.training)
+        )
+        while is_split:
             self.why_summed = next(filter(None, self.replicas.exchange(self._reason_to_sum(batch))), "")
             if not self.why_summed:
                 break
@@ -244,48 +248,56 @@ class Router:
         if not is_split:
             self.route = "The batch fits at once, so nothing is split."
         WholeLoss(self, batch, is_split).run(do_one_batch)
-        self.setup.on_size(min(splitter.sizing.size or batch.samples, batch.samples)) if self.learn.training else None
+        self._tell_size(batch)
+
+    def _size_for(self, batch: Batch) -> int:
+        return min(self.engine.splitter.sizing.size or batch.samples, batch.samples)
+
+    def _tell_size(self, batch: Batch) -> None:
+        if self.learn.training:
+            self.setup.on_size(self._size_for(batch))
 
     def _sum(self, batch: Batch) -> bool:
-        "Make the update with a summed loss. Return False if that has failed where nobody can tell, to try again."
-        splitter, learn = self.engine.splitter, self.learn
-        size, casts = min(splitter.sizing.size or batch.samples, batch.samples), autocast_dtype(self.engine.device)
-        known, summed = self.tested_for_sum(batch), None
+        "Make the update with a summed loss. Return False if that has failed where nobody can tell, to try another way."
+        is_choice = self.why_summed in (_QUICKEST, _TOO_LARGE) and not self.has_users_code
         try:
-            pieces = self._pieces_to_sum(batch, size, known.verdict)
-            summed = self.summed(known, pieces)
-            if (
-                summed.wants_uneven_pieces
-                and self.cut
-                and not self.setup.chunks
-                and len({x.samples for x in pieces}) == 1
-            ):
-                pieces[-1:] = halves_of(pieces[-1], self.cut)
-            with summed.running():
-                summed.add_batch(batch, pieces, self.keeps_predictions(known.verdict, batch))
+            while not self._try_sum(batch):
+                pass
         except CancelBackwardException:
             self.engine.events.fire("after_cancel_backward")
-        except (CannotSplit, Unsettled, RuntimeError, MemoryError, IndexError) as error:
-            is_choice = self.why_summed.startswith(("that is", "the outputs")) and not self.has_users_code
-            is_agreed = self.replicas.count == 1 or isinstance(error, Unsettled)
-            if summed:
-                summed.passes.start.restore()
-            show(learn, batch, pred=None, loss_grad=None)
-            if is_out_of_memory(error) and not self.has_users_code:
-                splitter.sizing.shrink(size, error)
-            elif is_choice and is_agreed and isinstance(error, Unsettled):
-                self._unsettled.add(id(learn.loss_func))
-            elif is_choice and is_agreed:
-                splitter.keep_whole(learn.model, error)
+        except (CannotSplit, Unsettled, RuntimeError, IndexError) as error:
+            if is_choice and isinstance(error, Unsettled):
+                self._unsettled.add(id(self.learn.loss_func))
+            elif is_choice and self.replicas.count == 1 and not is_out_of_memory(error):
+                self.engine.splitter.keep_whole(self.learn.model, error)
+            elif isinstance(error, CannotSplit | Unsettled):
+                raise self.refusal(error) from None
             else:
-                if isinstance(error, CannotSplit | Unsettled):
-                    raise self.refusal(error) from None
                 raise
-            resume_autocast(self.engine.device, casts)
             return False
-        if learn.training:
-            self.setup.on_size(size)
+        self._tell_size(batch)
+        if self.learn.training:
             self.take_step()
+        return True
+
+    def _try_sum(self, batch: Batch) -> bool:
+        "Add up the gradient. If that fails, all is put back. Return False if the size has been lowered for another try."
+        known, casts = self.tested_for_sum(batch), autocast_dtype(self.engine.device)
+        pieces = self._pieces_to_sum(batch, self._size_for(batch), known.verdict)
+        summed = self.summed(known, pieces)
+        if summed.wants_uneven_pieces and self.cut and not self.setup.chunks and len({x.samples for x in pieces}) == 1:
+            pieces[-1:] = halves_of(pieces[-1], self.cut)
+        try:
+            with summed.running():
+                summed.add_batch(batch, pieces, self.keeps_predictions(known.verdict, batch))
+        except (CannotSplit, Unsettled, RuntimeError, MemoryError, IndexError) as error:
+            summed.passes.start.restore()
+            show(self.learn, batch, pred=None, loss_grad=None)
+            resume_autocast(self.engine.device, casts)
+            if not is_out_of_memory(error) or (self.has_users_code and summed.has_called_loss):
+                raise
+            self.engine.splitter.shrink(self._size_for(batch), error)
+            return False
         return True
 
     def tested_for_sum(self, batch: Batch) -> Tested:

@@ -14,7 +14,7 @@ from fastai_accum.core.processes import Processes
 from fastai_accum.loss.terms import Count
 from fastai_accum.model.examination import Verdict
 from fastai_accum.model.norms import Norms
-from fastai_accum.model.splitter import Sizing
+from fastai_accum.model.sizing import Sizing
 from fastai_accum.utils.replicas import Replicas
 
 Size: TypeAlias = int | Callable[[float], float]

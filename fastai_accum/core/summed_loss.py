@@ -55,6 +55,7 @@ class SummedLoss:
         self._held: list[Any] = []  # every piece's output, where BatchNorm needs all their gradients at once
         self._counts: list[list[Tensor | None]] = []  # of the numbers that the model returns
         self._sums: GradientSums | None = None
+        self.has_called_loss = False
 
     @property
     def wants_uneven_pieces(self) -> bool:
@@ -94,7 +95,11 @@ class SummedLoss:
             for piece in pieces:
                 self.add(piece)
                 losses.append(weighed(self._done[-1].shown["loss"], piece.samples / piece.chunks / batch.samples))
-                size = bytes_in(tensors_in(learn.pred)) * len(pieces) if not preds else 0
+                size = (
+                    bytes_in(tensors_in(learn.pred)) * len(pieces) * self.engine.splitter.sizing.scale
+                    if not preds
+                    else 0
+                )
                 if preds or (piece is pieces[0] and (keeps_predictions or size <= SMALL_PREDICTIONS)):
                     preds.append(map_tensors(own_copy, learn.pred))
                     ybs.append(learn.yb)
@@ -113,26 +118,25 @@ class SummedLoss:
         show(learn, piece, pred=None, loss_grad=None)
         resume_autocast(self.engine.device, self._autocast)
         start = passes.snapshot() if self._tally.is_recorded and self._tally.may_repeat and not self._held else None
-        with self.engine.splitter.sizing.watching(piece):
-            output = self._finished(self._held[index] if self._held else passes.first_run(index, piece))
-            with torch.enable_grad():  # in validation too, only a graph tells what the loss divides by
-                output = output if learn.training else map_tensors(with_graph, output)
-                given = _with_output(piece, output, passes.verdict.axes) if self._tally.is_recorded else None
-                recorded = RecordedLoss(tensors_in(given.data)) if given else None
-                learn.pred, held = output, output if self._held else None
-                del output
-                loss = self._take_loss(recorded.recording if recorded else nullcontext())
-                again = self._for_later(index, piece, recorded, start, held, loss)
-                with autocasts({self.engine.device.type: self._autocast}) if recorded else nullcontext():
-                    weight = (
-                        self._tally.weight_from(recorded, loss, piece, given)
-                        if recorded
-                        else self._tally.weight(loss, piece)
-                    )
-            self._done.append(_Done(piece, self._numbers_shown(), again))
-            del given, recorded
-            if self._sums and not self._held and (isinstance(weight, Tensor) or weight):
-                self._go_backward(weighed(loss, weight), piece)
+        output = self._finished(self._held[index] if self._held else passes.first_run(index, piece))
+        with torch.enable_grad():  # in validation too, only a graph tells what the loss divides by
+            output = output if learn.training else map_tensors(with_graph, output)
+            given = _with_output(piece, output, passes.verdict.axes) if self._tally.is_recorded else None
+            recorded = RecordedLoss(tensors_in(given.data)) if given else None
+            learn.pred, held = output, output if self._held else None
+            del output
+            loss = self._take_loss(recorded.recording if recorded else nullcontext())
+            again = self._for_later(index, piece, recorded, start, held, loss)
+            with autocasts({self.engine.device.type: self._autocast}) if recorded else nullcontext():
+                weight = (
+                    self._tally.weight_from(recorded, loss, piece, given)
+                    if recorded
+                    else self._tally.weight(loss, piece)
+                )
+        self._done.append(_Done(piece, self._numbers_shown(), again))
+        del given, recorded
+        if self._sums and not self._held and (isinstance(weight, Tensor) or weight):
+            self._go_backward(weighed(loss, weight), piece)
         vars(learn).update(pred=map_tensors(Tensor.detach, learn.pred), loss=learn.loss.detach(), loss_grad=None)
 
     def _finished(self, output: Any) -> Any:
@@ -143,7 +147,7 @@ class SummedLoss:
 
     def _take_loss(self, recording: Any) -> Tensor:
         "These are fastai's own steps from the prediction to the backward pass."
-        learn, events = self.learn, self.engine.events
+        learn, events, self.has_called_loss = self.learn, self.engine.events, True
         with swapped(events, within=dict.fromkeys(LOSS_EVENTS, lambda _: recording)):
             events.fire("after_pred")
             loss_func = self.engine.loss_function()

@@ -58,7 +58,7 @@ class WholeLoss:
         }
         with self._stack, self._around_backward, self._around_loss, swapped(events, **hooks):
             self._stack.callback(self._end_step)
-            if self._is_split:
+            if self._is_split or self.engine.splitter.sizing.may_shrink:
                 self._stack.enter_context(self.router.answering(self._predict))
             do_one_batch()
         if self._is_shared:  # the metrics gather from every process themselves
@@ -70,7 +70,8 @@ class WholeLoss:
         router, splitter, model = self.router, self.engine.splitter, self.learn.model
         if self._is_shared:
             self._whole, self._first_row = self.engine.processes.joined_batch(self.batch, router.is_spare)
-        output, self._has_predicted = self._output(call, may_drop=True), True
+        output = self._output(call, may_drop=True) if self._is_split else router.call_whole(self.batch.xb)
+        self._has_predicted = True
         if router.has_users_code:  # it may call a part of the model, or a teacher
             self._stack.enter_context(splitting(splitter, teachers(self.learn)))
             self._stack.enter_context(splitting_parts(splitter, [model]))

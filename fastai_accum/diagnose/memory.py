@@ -21,7 +21,7 @@ from fastai_accum.core.micro_batch import MicroBatch
 from fastai_accum.diagnose.footprint import Footprint
 from fastai_accum.diagnose.gradients import GradientNoiseScale
 from fastai_accum.measure.dry_run import first_batch, gradient_callbacks
-from fastai_accum.measure.held import usable_memory
+from fastai_accum.measure.held import LoadingCost, loading_cost, usable_memory
 from fastai_accum.measure.peaks import WHAT_TO_TRY, PeakMemory, Timeline, largest_fitting, unfrozen
 from fastai_accum.model.norms import batchnorm_layers
 from fastai_accum.model.shards import refuse_shards
@@ -120,6 +120,10 @@ def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, i
     return {name: (sizes[0], sizes[1], sizes[2], sizes[3]) for name, sizes in table.items()}
 
 
+def _loading(learn: Learner) -> LoadingCost:
+    return loading_cost(learn.dls.train, training_device(learn))
+
+
 def _forecasts(learn: Learner, callbacks: list[Callback]) -> dict[str, int]:
     quarter = math.ceil(loaded(first_batch(learn), batch_size(learn.dls.train)).samples / 4)
     techniques: dict[str, tuple[Callback, int]] = {
@@ -148,7 +152,7 @@ def memory_report(
     footprint, later = Footprint(self, callbacks), None
     if thawed := unfrozen(self):
         with thawed:
-            later = PeakMemory(self, callbacks, usable_memory(self)).peak
+            later = PeakMemory(self, callbacks, usable_memory(self), [first_batch(self)], _loading(self)).peak
     return MemoryReport(
         bytes_in(self.model.parameters()),
         sum(footprint.gradients.values()),
@@ -175,7 +179,7 @@ def _largest_batch(learn: Learner, batch: Batch, budget: int, sizes: range) -> i
     def run(size: int) -> Timeline:
         with unless_out_of_memory():
             copies = batch.take([row % batch.samples for row in range(size)])
-            return PeakMemory(learn, callbacks, budget, (*copies.xb, *copies.yb)).timeline
+            return PeakMemory(learn, callbacks, budget, [(*copies.xb, *copies.yb)], _loading(learn)).timeline
         return [math.inf]
 
     return largest_fitting(run, budget, sizes)

@@ -243,20 +243,24 @@ class DryRun:
         with suppress(StageOver):
             self.twin.fit(epochs, cbs=cbs)
 
-    def start_each_stage(self, validates: bool) -> None:
-        "Training, or a GAN's two kinds of it, and then validation."
-        learn, twin = self.learn, self.twin
-        gan = next((callback for callback in twin.cbs if is_a(callback, "GANTrainer")), None)
-        for parameter in twin.model.parameters() if gan else ():  # each step meets the gradients of the other
+    def train(self) -> None:
+        "Run a fit, or for a GAN one that starts with each of its two kinds of step."
+        gan = next((callback for callback in self.twin.cbs if is_a(callback, "GANTrainer")), None)
+        for parameter in self.twin.model.parameters() if gan else ():  # each step meets the gradients of the other
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         for is_generators in [False, True] if gan else [False]:
             if gan:
                 gan.gen_first = is_generators
             self.fit()
-        if validates:
-            dl = for_dry_run(learn, next(iter(getattr(learn.dls, "loaders", ())[1:]), ()))
-            twin.metrics, vars(twin)[DO_VALIDATION] = learn.metrics, partial(stock(twin, DO_VALIDATION), dl=dl)
-            self.fit(cbs=Callback(before_train=_cancel_training))
+
+    def validate(self, dl: Any) -> None:
+        "Run a fit that only validates, on `dl`."
+        twin = self.twin
+        twin.metrics, vars(twin)[DO_VALIDATION] = self.learn.metrics, partial(stock(twin, DO_VALIDATION), dl=dl)
+        self.fit(cbs=Callback(before_train=_cancel_training))
+
+
+NO_BATCH = "The training loader yields no batch. With drop_last, the batch size must not exceed the dataset."
 
 
 def first_batch(learn: Learner) -> Any:
@@ -264,7 +268,7 @@ def first_batch(learn: Learner) -> Any:
     with DryRun(learn, []) as run:
         for batch in run.twin.dls.train:
             return batch
-    raise ValueError("The training loader yields no batch. With drop_last, the batch size must not exceed the dataset.")
+    raise ValueError(NO_BATCH)
 
 
 class Collator(NamedTuple):

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from fastai_accum.batch.rows import Batch
 from fastai_accum.measure.dry_run import collator_of
-from fastai_accum.measure.meter import measure_memory
+from fastai_accum.measure.meter import Usage, measure_memory
 from fastai_accum.measure.quantised import scales_of
 from fastai_accum.model.shards import gathered_bytes
 from fastai_accum.model.wrappers import find_wrapper
@@ -22,9 +22,10 @@ from fastai_accum.utils.classes import is_a
 from fastai_accum.utils.devices import device_of, free_memory, training_device
 from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.fastai_private import distributed_trainer, optimized
-from fastai_accum.utils.nests import tensors_in
+from fastai_accum.utils.nests import operands, tensors_in
 from fastai_accum.utils.sizes import bytes_in
 from fastai_accum.utils.snapshot import leaving_no_trace
+from fastai_accum.utils.torch_private import local_part
 
 
 def optimizer_tensors(opt: Any) -> list[Tensor]:
@@ -108,11 +109,12 @@ def bucket_bytes(learn: Learner) -> int:
 
 
 class LoadingCost(NamedTuple):
-    "In bytes for each byte of the batch."
+    "What a loader takes to make a batch. The figures are in bytes for each byte of that batch."
 
     peak: float = 1
     kept: float = 0  # by the loader while the batch is in use, such as images before their transforms
     leaves_garbage: bool = False  # fastai's transforms leave their intermediate results in reference cycles
+    sample_bytes: float = 0  # of one sample in the batch, if the transforms may be given a few samples at a time
 
 
 def measure_loading(load: Callable[[], Any], device: torch.device) -> tuple[Any, LoadingCost]:
@@ -145,10 +147,10 @@ STEPPING, LOADING = "the optimizer's step", "loading a batch"
 class HeldMemory:
     "Of a learner that trains or validates. `loading` tells what its loader takes."
 
-    def __init__(self, learn: Learner, loading: Callable[[], LoadingCost], user: Learner | None = None) -> None:
+    def __init__(self, learn: Learner, loading: LoadingCost, user: Learner | None = None) -> None:
         self.learn, self.device = learn, device_of(learn.model)
         self._user = user or learn  # whose optimizer and processes count, if `learn` is a dry run's
-        self._optimizer, self._loading = optimizer_cost(self._user), loading
+        self._optimizer, self.loading = optimizer_cost(self._user), loading
 
     def _parameters(self) -> list[Tensor]:
         listed = [*self.learn.model.parameters(), *(optimized(self.learn.opt) if self.learn.opt else [])]
@@ -180,22 +182,28 @@ class HeldMemory:
         to_come = max(0, state - bytes_in(optimizer_tensors(self._user.opt), self.device))
         return self.present() + bytes_in(self.missing_gradients(), self.device) + to_come
 
+    def left_by(self, usage: Usage) -> int:
+        "Return the bytes that a measured batch has left behind, other than gradients."
+        dense = operands(each.grad for each in self._parameters())
+        gradients = {id(local_part(each).untyped_storage()) for each in dense}
+        return sum(size for key, (size, *_) in list(usage.alive.items()) if key not in gradients)
+
     def collect_garbage(self) -> None:
         "Call before and after loading. What is young is quick to collect, and would else pile up over several batches."
-        if self._loading().leaves_garbage:
+        if self.loading.leaves_garbage:
             gc.collect(1)
 
     def batch(self, batch: Batch) -> int:
         "With what the loader keeps for it, and what callbacks have replaced."
         # fastai's GAN keeps the latest batch that it has generated, on the CPU.
         generated = self.device.type == "cpu" and any(is_a(each, "GANTrainer") for each in self.learn.cbs)
-        return math.ceil(batch.nbytes * (1 + generated + self._loading().kept))
+        return math.ceil(batch.nbytes * (1 + generated + self.loading.kept))
 
     def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
         "The peaks that come after the work on `batch`, while the learner still holds that and a `prediction`."
         held, cost = self.resident() + self.batch(batch) + prediction, self._optimizer
         sizes = [bytes_in([parameter], self.device) for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)
-        return {LOADING: held + batch.nbytes * self._loading().peak} | (
+        return {LOADING: held + batch.nbytes * self.loading.peak} | (
             {STEPPING: held + step} if self.learn.training else {}
         )

@@ -1,11 +1,10 @@
-"""Tell running out of memory from other errors, and measure peak tensor memory"""
+"""Measure the memory of tensors, and stop an operation that would take too much"""
 
 import functools
 import math
-import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import product
@@ -23,10 +22,12 @@ from fastai_accum.utils.torch_private import (
     DisableTorchFunction,
     TorchDispatchMode,
     dispatch_modes,
+    is_sharded,
     only_makes_tensors,
     python_kernel,
     unfolds_patches,
 )
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 class _Layout(NamedTuple):
@@ -139,13 +140,15 @@ class Usage:
 
     current: int = 0
     peak: int = 0
-    seconds: float = 0  # that the measuring itself has taken
+    ceiling: float = math.inf  # an operation that would go over it raises `OverBudget`
+    is_paused: bool = False
     has_convolved: bool = False
     # In detail: whoever measures sets the phase and the owner, and each new storage is labelled with them.
     phase: str = "loading"
     owner: Any = None
     peak_phase: str = "loading"
     timeline: list[tuple[str, int]] = field(default_factory=list)
+    by_operation: dict[Hashable, int] = field(default_factory=dict)  # the most that was held during each kind
     alive: dict[int, tuple[int, str, Any, Any]] = field(default_factory=dict)
 
     def held_from(self, phase: str) -> Counter[Any]:
@@ -166,9 +169,9 @@ def _storages(tensors: list[Tensor], device: torch.device) -> dict[int, torch.Un
 
 
 class _StorageCounter(TorchDispatchMode):
-    def __init__(self, usage: Usage, device: torch.device, in_detail: bool, ceiling: float) -> None:
+    def __init__(self, usage: Usage, device: torch.device, in_detail: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.usage, self.device, self.in_detail, self.ceiling = usage, device, in_detail, ceiling
+        self.usage, self.device, self.in_detail = usage, device, in_detail
 
     def _follow(self, key: int, storage: torch.UntypedStorage) -> None:
         usage, size = self.usage, storage.nbytes()
@@ -184,25 +187,22 @@ class _StorageCounter(TorchDispatchMode):
         return self.usage.current + (scratch_bytes(func, args, results) if self.device.type == "cpu" else 0)
 
     def _allow(self, size: int) -> None:
-        if size > self.ceiling:
+        if size > self.usage.ceiling:
             raise OverBudget(f"Out of memory: this needs {show_bytes(size)}, and the budget leaves less.")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         usage, kwargs = self.usage, kwargs or {}
         if any(issubclass(cls, Deferred) for cls in types):  # it takes no memory, and what it computes comes here again
             return NotImplemented
-        if getattr(func, "is_view", False) or any(cls.__name__ == "DTensor" for cls in types):
+        if usage.is_paused or getattr(func, "is_view", False) or (types and any(map(is_sharded, operands(args)))):
             return func(*args, **kwargs)
-        start = time.perf_counter()
         usage.has_convolved |= func is _aten.convolution.default
         with DisableTorchFunction():
-            if self.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):
+            if self.usage.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):
                 self._allow(self._with_scratch(func, args, coming) + sum(tensor.nbytes for tensor in coming))
             kernel = python_kernel(func, operands(args)) if self.device.type == "cpu" else None
-        start -= time.perf_counter()
         with self if kernel else nullcontext():  # its scratch space is made of tensors
             result = (kernel or func)(*args, **kwargs)
-        start += time.perf_counter()
         with DisableTorchFunction():
             inputs, results = _storages(operands([*args, *kwargs.values()]), self.device), operands([result])
             made = _storages(results, self.device)
@@ -213,8 +213,9 @@ class _StorageCounter(TorchDispatchMode):
                     usage.peak, usage.peak_phase = held, usage.phase
                 if self.in_detail:
                     usage.timeline.append((usage.phase, held))
+                    kind = func, IN_TRIAL.get() is None
+                    usage.by_operation[kind] = max(held, usage.by_operation.get(kind, 0))
                 self._allow(held)
-        usage.seconds += time.perf_counter() - start
         return result
 
 
@@ -229,12 +230,12 @@ def note_freed(tensors: Iterable[Tensor]) -> None:
 @contextmanager
 def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float = math.inf) -> Iterator[Usage]:
     "Measure the tensors that the block makes on `device`. Read the result after the block."
-    usage, is_cuda = Usage(), device.type == "cuda"
+    usage, is_cuda = Usage(ceiling=ceiling), device.type == "cuda"
     if is_cuda:
         before, highest = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
     try:
         # The compiler skips code under a mode anyway, and torch 2.6 would then skip it for good.
-        with torch.compiler.set_stance("force_eager"), _StorageCounter(usage, device, in_detail, ceiling):
+        with torch.compiler.set_stance("force_eager"), _StorageCounter(usage, device, in_detail):
             yield usage
     finally:
         usage.alive.clear()

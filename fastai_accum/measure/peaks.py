@@ -2,27 +2,25 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, suppress
-from itertools import islice
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.torch_core import norm_bias_params
 from torch import Tensor
 
 from fastai_accum.batch.rows import loaded
-from fastai_accum.measure.dry_run import DryRun, StageOver, first_batch
-from fastai_accum.measure.held import HeldMemory, LoadingCost, loading_cost
+from fastai_accum.measure.dry_run import DryRun, StageOver
+from fastai_accum.measure.held import HeldMemory, LoadingCost
 from fastai_accum.measure.meter import Usage, measure_memory
-from fastai_accum.utils.attributes import requiring_grad, swapped
+from fastai_accum.utils.attributes import requiring_grad
 from fastai_accum.utils.classes import is_a
-from fastai_accum.utils.deferred import bytes_kept
-from fastai_accum.utils.devices import device_of
-from fastai_accum.utils.errors import OverBudget, unless_out_of_memory
+from fastai_accum.utils.errors import unless_out_of_memory
 from fastai_accum.utils.fastai_private import stock
-from fastai_accum.utils.nests import tensors_in
+from fastai_accum.utils.sizes import bytes_in
 
 MARGIN = 1.02  # for the scratch space and the small tensors that the meter does not see
 
@@ -32,61 +30,48 @@ def timeline_of(usage: Usage, held: float) -> list[float]:
     return [held + MARGIN * size for size in (*(size for _, size in usage.timeline), usage.peak)]
 
 
-TRAINING, VALIDATION = "training", "validation"
-
-
-def raise_peaks(peaks: dict[str, float], new: dict[str, float]) -> None:
-    peaks.update({stage: max(peak, peaks.get(stage, 0)) for stage, peak in new.items()})
-
-
 class PeakMemory:
-    "Of `learn` with `callbacks`, whose sizes are all set, on `batch` or on its loader's first."
+    "The memory of `learn` with `callbacks` on these `batches`. The dry run stops before it would go over `budget`."
 
     def __init__(
         self,
         learn: Learner,
         callbacks: Sequence[Callback],
         budget: float,
-        batch: Any = None,
-        validates: bool = False,
-        reads_loader: bool = True,
+        batches: list[Any],
+        loading: LoadingCost,
+        trains: bool = True,  # or else it validates
     ) -> None:
-        self.learn, self.budget, self._reads_loader = learn, budget, reads_loader
-        self.peaks: dict[str, float] = {}  # by what they come from; infinite for one that was stopped
+        self.learn, self._budget, self._batch, self._loading = learn, budget, loaded(batches[0]), loading
+        self.peaks: dict[Hashable, float] = {}  # by the kind of operation; infinite for a run that was stopped
         self.timeline: list[float] = []
-        batch = first_batch(learn) if batch is None else batch
-        self._batch = loaded(batch)
-        # Two, since the second meets what the first has left.
-        with DryRun(learn, callbacks, [batch] * 2, lends_gradients=True) as run:
+        with DryRun(learn, callbacks, batches, lends_gradients=True) as run:
             run.replace({"all_batches": self._measure})
-            run.start_each_stage(validates)
-        self.timeline += self.peaks.values()
+            run.train() if trains else run.validate(batches)
+        self.warnings = set(run.warnings.given)
 
     @property
     def peak(self) -> float:
         return max(self.peaks.values())
 
     def _measure(self, twin: Any) -> None:
-        stage, dl = (TRAINING, self.learn.dls.train) if twin.training else (VALIDATION, twin.dl)
-        cost = loading_cost(dl, device_of(twin.model)) if self._reads_loader else LoadingCost()
-        memory, batches = (
-            HeldMemory(twin, lambda: cost, self.learn),
-            twin.dl if twin.training else list(islice(twin.dl, 1)),
-        )
-        batch = loaded(batches[0]) if batches else self._batch
-        held, timeline = memory.present() + memory.batch(batch), [math.inf]
-        with (
-            suppress(OverBudget),
-            unless_out_of_memory(),
-            measure_memory(memory.device, True, (self.budget - held) / MARGIN) as usage,
-        ):
-            with swapped(twin, dl=batches):
+        memory, peaks = HeldMemory(twin, self._loading, self.learn), dict[Hashable, float]()
+        held = memory.resident() + memory.batch(self._batch)
+        to_come = held - memory.present() - bytes_in(missing := memory.missing_gradients()) - memory.batch(self._batch)
+        if held - to_come < self._budget:
+            for parameter in missing:  # all but a fit's first micro-batch meet the gradients
+                parameter.grad = torch.zeros_like(parameter)
+            ceiling = (self._budget - held + to_come) / MARGIN
+            with unless_out_of_memory(), measure_memory(memory.device, True, ceiling) as usage:
                 stock(twin, "all_batches")()
-            timeline = timeline_of(usage, held + memory.resident() - memory.present())
-        self.timeline += timeline
-        after = memory.between_batches(batch, bytes_kept(tensors_in(vars(twin).get("pred")), twin.training))
-        raise_peaks(self.peaks, {stage: max(timeline), **after})
-        if timeline == [math.inf]:
+                # The next batch starts with what this one has left, such as its prediction.
+                held += (left := memory.left_by(usage))
+                peaks = {kind: held + MARGIN * size for kind, size in usage.by_operation.items()}
+                peaks |= memory.between_batches(self._batch, left)
+                self.timeline += [*timeline_of(usage, held), *peaks.values()]
+        self.peaks |= {kind: max(peak, self.peaks.get(kind, 0)) for kind, peak in peaks.items()}
+        if not peaks:
+            self.peaks[None], self.timeline = math.inf, [math.inf]
             raise StageOver
 
 

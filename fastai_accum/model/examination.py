@@ -22,7 +22,7 @@ from fastai_accum.model.trial import Run, Trial
 from fastai_accum.utils.attributes import is_opaque
 from fastai_accum.utils.classes import is_a
 from fastai_accum.utils.devices import autocast_dtype, device_of
-from fastai_accum.utils.errors import may_fail
+from fastai_accum.utils.errors import may_fail, unless_out_of_memory
 from fastai_accum.utils.nests import is_dense, leaves_in, map_leaves, map_tensors, tensors_in
 from fastai_accum.utils.sizes import bytes_in
 from fastai_accum.utils.snapshot import Place, Snapshot, value_at
@@ -271,9 +271,9 @@ def examine(module: nn.Module, call: Callable[[Any], Any], batch: Batch, cut: Cu
             many := batch.samples if is_cheap else min(batch.samples // 4, 4 * size)
         ) > count and torch.is_grad_enabled():
             if not found.obstacle and not found.has_vocabulary:
-                with torch.no_grad():
+                with torch.no_grad(), unless_out_of_memory():
                     more = _attempted(trial, partial(_compare, trial, batch, cut, many, 0))
-                found = replace(found, obstacle=None if more.has_failed or found.has_numbers else more.obstacle)
+                    found = replace(found, obstacle=None if more.has_failed or found.has_numbers else more.obstacle)
     return found
 
 

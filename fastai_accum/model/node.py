@@ -1,8 +1,8 @@
 """One call of a module, run a piece at a time and seen by autograd as one operation"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, compress, islice, repeat
@@ -84,7 +84,6 @@ class Shared(NamedTuple):
     "What a split call gets from the fit that it is part of."
 
     spare: Spare
-    watching: Callable[[Batch], AbstractContextManager[Any]]  # it wraps the work on each piece
     compares: bool  # whether a second run is to be compared with the first
     watcher: Watcher
 
@@ -115,14 +114,12 @@ class SplitCall:
 
     def forward(self) -> list[Any]:
         "Return each piece's `prepared` output, with this call as its place in the graph."
-        passes, outputs = self._passes, []
+        passes = self._passes
         inputs = tensors_in([piece.xb for piece in passes.pieces])
         passes.pieces = [_with_inputs(piece, map(_as_leaf, tensors_in(piece.xb))) for piece in passes.pieces]
         with swapped(passes, on_graph=self._note_graph), ExitStack() as stack:
             passes.settle()
-            for index, piece in enumerate(passes.pieces):
-                with self._shared.watching(piece):
-                    outputs.append(self._first_run(index, piece, stack))
+            outputs = [self._first_run(index, piece, stack) for index, piece in enumerate(passes.pieces)]
         passes.end_forward()
         self._for_inputs = [
             each.grad if each.requires_grad else None for each in tensors_in([x.xb for x in passes.pieces])
@@ -137,6 +134,11 @@ class SplitCall:
             list[Any],
             with_tensors(outputs, [next(attached) if need else x for x, need in zip(tensors, needs, strict=True)]),
         )
+
+    @property
+    def will_run_again(self) -> bool:
+        "Whether the outputs have a gradient for which no piece has gone backward yet."
+        return self._sums is None and any(chain(*self._needs))
 
     def _first_run(self, index: int, piece: Batch, stack: ExitStack) -> Any:
         with nullcontext() if self._guess or not torch.is_grad_enabled() else dropping_graph():
@@ -217,12 +219,11 @@ class SplitCall:
         passes.start.restore()
         for index, skeleton in enumerate(passes.pieces):
             piece = _with_inputs(skeleton, remaining)
-            with self._shared.watching(piece):
-                with torch.enable_grad(), autocasts(self._autocasts):
-                    output = [passes.run(index, piece)]
-                if self._checksums and any(self._needs[index]):
-                    checksums.append(checksum(output))
-                yield index, piece, output.pop()
+            with torch.enable_grad(), autocasts(self._autocasts):
+                output = [passes.run(index, piece)]
+            if self._checksums and any(self._needs[index]):
+                checksums.append(checksum(output))
+            yield index, piece, output.pop()
         dtypes = [*self._autocasts.values(), *(each.dtype for each in self.weights[:1])]
         is_compared = checksums and not passes.statistics.layers
         if is_compared and not are_alike(torch.cat(self._checksums), torch.cat(checksums), dtypes):

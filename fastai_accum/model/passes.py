@@ -59,7 +59,7 @@ class Passes:
         streams: int = 0,  # the rows of a recurrent state that is to be split with the batch
     ) -> None:
         self.module, self.pieces, self.statistics = module, pieces, statistics
-        self._call, self._tested, self._retest = call, tested, retest
+        self.call, self._tested, self._retest = call, tested, retest
         self._hidden = HiddenState(recurrent_cores(module), streams) if streams and self.verdict.has_cores else None
         self.start, self._moving = self.snapshot(), Snapshot(places=self._places(self.verdict.moving))
         self._settled = self.start  # the state that BatchNorm's latest pass has left
@@ -106,7 +106,7 @@ class Passes:
         def output() -> Any:
             nonlocal path
             xb = piece.xb if piece.trimmed is None else piece.trimmed
-            result = self._call(map_tensors(torch.clone, xb) if verdict.changes_inputs else xb)
+            result = self.call(map_tensors(torch.clone, xb) if verdict.changes_inputs else xb)
             path, result = next_graph_number() - first, self.shrunk(result)
             result = result if piece.trimmed is None else piece.padded(result)
             return prepared(verdict.axes, result, piece) if verdict.has_numbers else result

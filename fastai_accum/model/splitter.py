@@ -2,59 +2,43 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from operator import attrgetter
+from traceback import clear_frames
+from typing import Any
 
 import torch
 from fastcore.foundation import L
-from torch import Tensor, nn
+from torch import nn
 
 from fastai_accum.batch.axes import Axis, Style, Unaligned, count_samples, holds_samples, sample_axes
 from fastai_accum.batch.rows import Batch, Cut, cut_rows, join_in_order
+from fastai_accum.loss.terms import stand_in_loss
 from fastai_accum.model.examination import Verdict, examine, examine_again, examine_whole
 from fastai_accum.model.node import Guess, Shared, SplitCall
-from fastai_accum.model.norms import Norms
+from fastai_accum.model.norms import Norms, batchnorm_layers
 from fastai_accum.model.outputs import CannotSplit, finished
 from fastai_accum.model.passes import Passes
-from fastai_accum.model.sums import Spare, Watcher
+from fastai_accum.model.sizing import Sizing
+from fastai_accum.model.sums import GradientSums, Spare, Watcher
 from fastai_accum.model.verdicts import Tested, tested
 from fastai_accum.utils.attributes import comes_from, is_opaque, own_attributes
 from fastai_accum.utils.classes import is_a
 from fastai_accum.utils.devices import device_of
-from fastai_accum.utils.errors import Refusal, is_out_of_memory
+from fastai_accum.utils.errors import Refusal, is_out_of_memory, may_fail
 from fastai_accum.utils.graphs import forget_failed_backward
-from fastai_accum.utils.nests import leaves_in, map_leaves, tensors_in
-from fastai_accum.utils.torch_private import BatchNorm, DisableTorchFunction, all_modules, output_hooks
+from fastai_accum.utils.nests import leaves_in, map_leaves, map_tensors, tensors_in
+from fastai_accum.utils.snapshot import Snapshot, leaving_no_trace
+from fastai_accum.utils.torch_private import (
+    BatchNorm,
+    DisableTorchFunction,
+    all_modules,
+    all_parameters,
+    output_hooks,
+    version,
+)
 from fastai_accum.utils.trials import is_due
-
-
-class Sizing:
-    "Says how many samples go through the model at once. This base class keeps to one `size`."
-
-    def __init__(self, size: int | None) -> None:
-        self.size = size  # None while nothing has to be split
-
-    def choose(self, batch: Batch) -> None:
-        "Set the size for this batch of the learner's."
-
-    def watching(self, piece: Batch) -> AbstractContextManager[Any]:
-        "Return a context for the work on one piece."
-        return nullcontext()
-
-    def shrink(self, size: int, error: Exception) -> None:
-        "Lower the size, since `size` samples have run out of memory. If that is not allowed, raise."
-        raise error
-
-    @property
-    def may_shrink(self) -> bool:
-        "Whether the size is still in doubt, so that a backward pass must be tried before the loss is called."
-        return False
-
-    def room(self) -> float | None:
-        "Return the bytes that a budget leaves for the work on a batch, or None if there is no budget."
-        return None
 
 
 class Obstacle(CannotSplit):
@@ -164,14 +148,59 @@ class Splitter:
         "Make a split call, and return each piece's output. If that fails, the module is put back as it was."
         self._calls += 1
         compares = device_of(passes.module).type == "cpu" or is_due(self._calls)
-        shared = Shared(self.spare, self.sizing.watching, compares, self.watcher if is_whole_model else Watcher())
+        call = SplitCall(passes, Shared(self.spare, compares, self.watcher if is_whole_model else Watcher()), guess)
+        largest = max(passes.pieces, key=attrgetter("samples"))
+        self.sizing.begin_pass()
         try:
-            outputs = SplitCall(passes, shared, guess or (_TryBackward() if self.sizing.may_shrink else None)).forward()
+            outputs = call.forward()
+            if self.sizing.may_shrink and call.will_run_again and self.sizing.doubts(passes.module):
+                self.try_backward(passes.module, passes.call, largest)
         except Exception:
             passes.start.restore()
             raise
         self.were_split.add(passes.module)
         return outputs
+
+    def try_backward(self, module: nn.Module, call: Callable[[Any], Any], piece: Batch) -> None:
+        "Take `piece` forward and backward, and leave no trace. If that does not fit, there is still time to go smaller."
+        weights = [each for each in all_parameters(module) if each.requires_grad]
+        xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
+        sums = GradientSums(weights, self.spare, 1, Watcher())
+        with leaving_no_trace(module), sums.collecting():
+            for layer in batchnorm_layers(module).values() if piece.samples == 1 else ():
+                layer.training = False  # it cannot take a single row
+            torch.clear_autocast_cache()
+            with may_fail():  # the real pass will raise any error of the user's
+                stand_in_loss(self.paused(call, xb)).backward()
+            torch.clear_autocast_cache()
+            sums.start_again()
+        self.spare.take_back(sums.take())
+
+    def _whole(self, module: nn.Module, call: Callable[[Any], Any], batch: Batch) -> list[Any]:
+        "Return `[output]` if `module` has room for the whole `batch`. If it has not, lower the size and return `[]`."
+        start, tensors = Snapshot(module, closely=()), tensors_in(batch.xb)
+        versions = list(map(version, tensors))
+        self.sizing.begin_pass()
+        try:
+            found = [self.paused(call, batch.xb)]
+            has_graph = any(each.requires_grad for each in tensors_in(found))
+            if has_graph and versions == list(map(version, tensors)) and self.sizing.doubts(module):
+                found.clear()
+                start.restore()
+                self.try_backward(module, call, batch)
+                found = [self.paused(call, batch.xb)]
+            return found
+        except Exception as error:
+            if not is_out_of_memory(error) or versions != list(map(version, tensors)):
+                raise
+            start.restore()
+            self.shrink(batch.samples, error)
+        return []
+
+    def shrink(self, size: int, error: Exception) -> None:
+        clear_frames(error.__traceback__)  # they hold the tensors of the work that has failed
+        forget_failed_backward()
+        self.sizing.shrink(size, error)
 
     def attempt(self, module: nn.Module, split: Callable[[int], Any], samples: int) -> list[Any]:
         "Return `[split(size)]` at a size that fits. If `module` turns out to need the whole batch, return `[]`."
@@ -185,28 +214,26 @@ class Splitter:
                 if not is_out_of_memory(error):  # an error of the user's comes again, from the whole batch
                     self.keep_whole(module, error)
                     return []
-                self.sizing.shrink(size, error)
-            forget_failed_backward()
+                self.shrink(size, error)
 
     def call(
         self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, is_named: bool = False
     ) -> list[Any]:
         "Return `[output]` if this call of `module` has been split or needs no splitting, and otherwise `[]`."
-        size, is_large = self.sizing.size, False
-        with DisableTorchFunction():
-            is_large = size is not None and any(
-                max(each.shape[:2], default=0) > size for each in tensors_in((args, kwargs))
-            )
-        batch = _as_batch((*args, kwargs) if kwargs else args, self.samples) if is_large else None
-        if batch is None or batch.samples <= cast(int, size):
-            return [self.paused(call, *args, **kwargs) if is_named else call(*args, **kwargs)]
+
+        def run(xb: Any) -> Any:
+            return call(*xb[:-1], **xb[-1]) if kwargs else call(*xb)
+
+        arguments = (*args, kwargs) if kwargs else args
+        while not (batch := self._if_too_large(arguments)):
+            if not (is_named and self.sizing.may_shrink and self.samples):
+                return [self.paused(run, arguments) if is_named else run(arguments)]
+            if found := self._whole(module, run, Batch(arguments, (), self.samples)):
+                return found
         if isinstance(module, BatchNorm) or any(map(is_opaque, leaves_in(batch.xb))) or has_users_hook(module):
             return []
         # There may be a row for each box or each point.
         scale = batch.samples / self.samples if batch.samples > 2 * self.samples > 0 else 1
-
-        def run(xb: Any) -> Any:
-            return call(*xb[:-1], **xb[-1]) if kwargs else call(*xb)
 
         def split(size: int) -> Any:
             known = self.tested(module, run, batch, cut_rows, size := math.ceil(size * scale))
@@ -220,6 +247,13 @@ class Splitter:
 
         return self.attempt(module, split, batch.samples)
 
+    def _if_too_large(self, arguments: tuple[Any, ...]) -> Batch | None:
+        "Return a call's `arguments` as a batch, if that has more samples than may go through at once."
+        size = self.sizing.size or math.inf
+        with DisableTorchFunction():
+            is_large = any(max(each.shape[:2], default=0) > size for each in tensors_in(arguments))
+        return batch if is_large and (batch := _as_batch(arguments, self.samples)).samples > size else None
+
 
 def joined_output(passes: Passes, outputs: list[Any], finishes: bool = True) -> Any:
     "Return the whole batch's output from those of the pieces."
@@ -231,16 +265,3 @@ def joined_output(passes: Passes, outputs: list[Any], finishes: bool = True) -> 
             raise
         raise CannotSplit(f"its outputs cannot be joined ({error})") from None
     return finished(passes.verdict.axes, output) if finishes and passes.verdict.has_numbers else output
-
-
-class _TryBackward:
-    "A guess of zeros for the first piece alone. If its backward pass does not fit, that shows before the loss is called."
-
-    is_strict, _has_tried = False, False
-
-    def gradients(self, piece: Batch, output: Any) -> list[Tensor | None] | None:
-        has_tried, self._has_tried = self._has_tried, True
-        return None if has_tried else [torch.zeros_like(x) if x.requires_grad else None for x in tensors_in(output)]
-
-    def told(self, was_right: bool) -> None:
-        pass

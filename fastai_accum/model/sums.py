@@ -79,6 +79,10 @@ class Spare:
                 weight.grad = None
         return self.zeros
 
+    def take_back(self, zeros: dict[Tensor, Tensor | None]) -> None:
+        "Keep those of the `zeros` that were lent, since no real gradient has been added to them."
+        self.zeros |= {weight: own for weight in self._lent or () if (own := zeros.get(weight)) is not None}
+
     def give_back(self) -> None:
         "Give zeros to the weights that have got no gradient since. fastai's step moves those, and skips any with None."
         for weight in self._lent or ():

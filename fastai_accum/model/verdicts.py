@@ -45,5 +45,7 @@ def tested(module: nn.Module, form: Hashable, test: Callable[[], Verdict]) -> Te
     return known[key]
 
 
-def forget_tests(module: nn.Module) -> None:
-    _TESTED.pop(module, None)
+def forget_tests(model: nn.Module) -> None:
+    "Forget the tests of `model` and of its parts."
+    for module in model.modules():
+        _TESTED.pop(module, None)

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,8 +19,7 @@ from fastai_accum.core.micro_batch import MicroBatch
 from fastai_accum.core.setup import Grouping, Listener, Setup
 from fastai_accum.loss.stock import DEFAULT_IGNORE_INDEX, is_stock, loss_setting
 from fastai_accum.model.examination import Verdict
-from itertools import product
-from fastai_accum.model.splitter import Sizing
+from fastai_accum.model.sizing import Sizing
 from fastai_accum.text.padding import Sequences, count_positions, covering, pack
 from fastai_accum.utils.attributes import is_ours
 from fastai_accum.utils.deferred import glimpse

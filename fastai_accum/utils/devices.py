@@ -1,9 +1,11 @@
 """A device's memory and its autocast"""
 
+import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -46,9 +48,21 @@ def accelerator() -> torch.device | None:
     return found if getattr(backend, "is_initialized", backend.is_available)() else None
 
 
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _container_room() -> tuple[float, float]:
+    "Return the limit of a Linux container, and what is left of it. Files that it only caches can be dropped."
+    with suppress(OSError, ValueError):  # there is no container, or its limit is "max"
+        limit, used, details = ((CGROUP / f"memory.{name}").read_text() for name in ("max", "current", "stat"))
+        cached = dict(map(str.split, details.splitlines())).get("inactive_file", 0)
+        return int(limit), int(limit) - int(used) + int(cached)
+    return math.inf, math.inf
+
+
 def host_memory() -> float:
-    "The bytes of memory that the machine has."
-    return float(psutil.virtual_memory().total)
+    "Return the bytes of memory that the machine has, or its container."
+    return float(min(psutil.virtual_memory().total, _container_room()[0]))
 
 
 def total_memory(device: torch.device) -> float:
@@ -61,7 +75,10 @@ def total_memory(device: torch.device) -> float:
 
 def free_memory(device: torch.device) -> float:
     "The bytes that new tensors on `device` could still take."
-    backend, on_host = torch.get_device_module(device), float(psutil.virtual_memory().available)
+    backend, on_host = (
+        torch.get_device_module(device),
+        float(min(psutil.virtual_memory().available, _container_room()[1])),
+    )
     if hasattr(backend, "mem_get_info"):
         return float(
             backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)

@@ -55,10 +55,10 @@ class OverBudget(torch.OutOfMemoryError):
 
 
 class unless_out_of_memory:
-    "Like `suppress`, for an allocator's refusal but not the meter's. Afterwards the failed work's tensors are gone."
+    "Like `suppress`, for running out of memory. Afterwards the failed work's tensors are gone."
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
-        return error is not None and is_out_of_memory(error) and not isinstance(error, OverBudget)
+        return error is not None and is_out_of_memory(error)

@@ -49,7 +49,6 @@ from fastai_accum import (
     RotateLayers,
     StepInBackward,
 )
-from fastai_accum.budget import choices, chooser
 from fastai_accum.utils.sizes import read_bytes
 
 LIKE_ADAM = partial(Adam, eps=1e-3)  # a small eps would magnify rounding

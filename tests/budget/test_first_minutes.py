@@ -18,9 +18,8 @@ from transformers import SegformerConfig, SegformerForSemanticSegmentation
 from wording import refuses, warns
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch, hf_learner
-from fastai_accum.budget import chooser
 from fastai_accum.utils.devices import host_memory
-from fastai_accum.utils.meter import measure_memory
+from fastai_accum.measure.meter import measure_memory
 
 
 def with_head(norm, cbs=()):

@@ -11,7 +11,7 @@ from support import EXACT, ClassesFirst, SkipValidation, error, learner, padded_
 from torch import nn
 
 from fastai_accum import AccumulateGradients, MicroBatch
-from fastai_accum.utils.meter import measure_memory
+from fastai_accum.measure.meter import measure_memory
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 GPU = torch.device("cuda", 0)

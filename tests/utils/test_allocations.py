@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import profiled_peak
 from torch import nn
 
-from fastai_accum.utils.meter import OverBudget, measure_memory
+from fastai_accum.measure.meter import OverBudget, measure_memory
 
 CPU = torch.device("cpu")
 LAYERS = {

@@ -1,0 +1,251 @@
+"""Keep every batch within a budget, by smaller micro-batches where the work has grown"""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, cast
+
+import torch
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from torch import nn
+
+from fastai_accum.batch.rows import Batch, Cut, cut_rows
+from fastai_accum.budget.loading import cost_in, read_measuring, read_within
+from fastai_accum.checkpointing.activations import CheckpointActivations
+from fastai_accum.checkpointing.placement import checkpointed, profile_of
+from fastai_accum.core.callback import for_every_learner, running
+from fastai_accum.core.engine import Engine
+from fastai_accum.core.micro_batch import MicroBatch
+from fastai_accum.core.setup import Setup
+from fastai_accum.measure.held import LOADING, HeldMemory, LoadingCost, usable_memory
+from fastai_accum.measure.meter import Usage, measure_memory
+from fastai_accum.measure.peaks import MARGIN, WHAT_TO_TRY, Timeline, largest_fitting, timeline_of
+from fastai_accum.model.sizing import Sizing
+from fastai_accum.model.wrappers import unwrapped
+from fastai_accum.utils.attributes import swapped
+from fastai_accum.utils.devices import device_of, total_memory
+from fastai_accum.utils.errors import OverBudget, Refusal, unless_out_of_memory
+from fastai_accum.utils.fastai_private import is_dry_run
+from fastai_accum.utils.sizes import bytes_in, show_bytes, show_need
+from fastai_accum.utils.torch_private import all_modules, all_parameters, is_compiled
+
+
+@contextmanager
+def cuda_limit(device: torch.device, room: float) -> Iterator[None]:
+    "Have CUDA's allocator refuse more than `room` bytes beyond what it has handed out. Its setting is put back."
+    before, total = torch.cuda.get_per_process_memory_fraction(device), total_memory(device)
+    torch.cuda.set_per_process_memory_fraction(
+        min(before, (torch.cuda.memory_allocated(device) + room) / total), device
+    )
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, device)
+
+
+@dataclass
+class Limits:
+    "What is known to fit, in training or in validation."
+
+    samples: int | None = None  # in a micro-batch
+    nbytes: float = math.inf  # of the batch, likewise, so that longer samples get a smaller size
+
+    def size_for(self, batch: Batch) -> int | None:
+        size = max(
+            1, int(min(self.samples or math.inf, self.nbytes * batch.samples / (batch.nbytes or 1), batch.samples))
+        )
+        return size if size < batch.samples else None
+
+
+_PLENTY = 32  # work that has this many times the room that it needs is not watched
+
+
+class BudgetSizing(Sizing):
+    "Runs each batch under a ceiling, and lowers the size when that is reached. Without a `budget`, it takes what is free."
+
+    def __init__(
+        self,
+        engine: Engine,
+        budget: float | None,
+        loading: Mapping[bool, LoadingCost],  # by `learn.training`
+        planned: Limits | None = None,  # without these, the first batch is searched
+        is_sure: bool = False,  # whether the plan has left so much room that its backward pass needs no trial
+        fixed: Sizing | None = None,  # the sizes of the user's own callbacks, which stay
+    ) -> None:
+        super().__init__(fixed and fixed.size)
+        self.engine, self.learn, self._loading, self._fixed = engine, engine.learn, loading, fixed
+        self._is_estimate, self.budget = budget is None, budget or usable_memory(engine.learn)
+        self.may_shrink, self._searches, self._is_sure = True, planned is None and fixed is None, is_sure
+        self.limits = {True: replace(planned or Limits()), False: Limits(planned and planned.samples)}
+        self._stack, self._usage, self._memory = ExitStack(), Usage(), HeldMemory(engine.learn, LoadingCost())
+        self._batch = Batch((), (), 0)
+        self._held = self._left = self._peak = self._failures = 0  # all for the latest batch
+        self._unwatched: dict[Hashable, float] = {}  # the largest batch of each kind that needs no meter, in bytes
+        self._proved: dict[nn.Module, float] = {}  # the largest forward pass whose backward pass has been seen to fit
+        self._has_checkpoints = any(isinstance(each, CheckpointActivations) for each in engine.learn.cbs)
+
+    def room(self) -> float:
+        return self.budget - self._held
+
+    def _kind(self) -> Hashable:
+        trained = sum([each.requires_grad for each in all_parameters(self.learn.model)])
+        return self.learn.training, self.learn.epoch, len(self.engine.changes), trained
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        # A callback may validate in the middle of a batch.
+        own = {"_stack": ExitStack(), "_usage": Usage(is_paused=True), "_batch": Batch((), (), 0), "_peak": 0}
+        with swapped(self._usage, is_paused=True), swapped(self, **own, _failures=0), self._stack:
+            try:
+                yield
+            except OverBudget as error:
+                raise self._refusal("The loss, or a layer that needs the whole batch,") from error
+            self.before_step()
+
+    def choose(self, batch: Batch) -> None:
+        is_first, self._batch, limits = not self._batch.samples, batch, self.limits[self.learn.training]
+        if self._fixed:
+            self._fixed.choose(batch)
+        if not self.engine.setup.gather:
+            self.size = self._fixed.size if self._fixed else limits.size_for(batch)
+        if is_first and batch.nbytes > self._unwatched.get(self._kind(), -1):
+            self._watch()
+        if is_first and self.engine.device.type == "cuda" and not self._is_estimate:
+            self._limit = self._stack.enter_context(ExitStack())
+            self._limit.enter_context(cuda_limit(self.engine.device, max(0, self.budget - self._present)))
+        if self._searches and self.learn.training:
+            self._searches = False
+            self._search(batch, limits)
+
+    def _watch(self) -> None:
+        "Count what is held, and start the meter with the rest of the budget as its ceiling."
+        batch, cost = self._batch, self._loading.get(self.learn.training, LoadingCost())
+        memory = self._memory = HeldMemory(self.learn, cost)
+        resident = memory.resident()
+        memory.loading = cost_in(cost, batch.samples, self.budget - resident)
+        memory.collect_garbage()
+        self._held, self._present = resident + memory.batch(batch) + self._left, memory.present() + memory.batch(batch)
+        for cause, peak in memory.between_batches(batch, 0).items():
+            if peak > self.budget and not self._is_estimate:
+                raise Refusal(
+                    f"The budget of {show_bytes(self.budget)} is too small: {cause} brings the fit to "
+                    f"{show_need(peak)}. {advice_for(cause, batch.samples)}"
+                )
+        ceiling = self.room() / MARGIN + bytes_in(memory.missing_gradients())  # those are made under the meter
+        self._usage = self._stack.enter_context(measure_memory(memory.device, ceiling=ceiling))
+
+    def _search(self, batch: Batch, limits: Limits) -> None:
+        "Find the size from below, by running only the model. It is not tried on the whole batch if that plainly fits."
+        router, usage = self.engine.router, self._usage
+
+        def run(size: int) -> Timeline:
+            with unless_out_of_memory(), measure_memory(self.engine.device, in_detail=True) as own:
+                piece = cast(Cut, router.cut)(batch.inputs() if router.cut is cut_rows else batch, size)[0]
+                self.engine.splitter.try_backward(self.learn.model, router.call_model, piece)
+                return timeline_of(own, 0)
+            return [math.inf]
+
+        if router.cut and not router.parts and batch.samples > 2:
+            run = cache(run)
+            if max(run(2)) * batch.samples > usage.ceiling / 4:
+                limits.samples = largest_fitting(run, usage.ceiling - usage.current, range(1, batch.samples + 1)) or 1
+                limits.nbytes = (limits.samples + 0.5) * batch.nbytes / batch.samples
+                self.size, self._is_sure = limits.size_for(batch), True
+
+    def begin_pass(self) -> None:
+        self._peak, self._usage.peak = max(self._peak, self._usage.peak), self._usage.current
+
+    def doubts(self, module: nn.Module) -> bool:
+        peak, proved = self._usage.peak, self._proved.get(module, 0)
+        if self._usage.is_paused or peak <= MARGIN * proved or self.engine.processes.is_sharded:
+            return False
+        self._proved[module] = peak
+        return not self._is_sure and _PLENTY * peak > self.room()
+
+    def before_step(self) -> None:
+        usage, device, self._is_sure = self._usage, self.engine.device, False
+        vars(self).pop("_limit", ExitStack()).close()
+        if usage.is_paused:
+            return
+        usage.is_paused, self._left = True, self._memory.left_by(usage)
+        self._memory.collect_garbage()
+        # CUDA's allocator keeps the ceiling by itself, and a compiled model would run eagerly under the meter.
+        is_left_alone = device.type != "cpu" or any(map(is_compiled, all_modules(self.learn.model)))
+        if is_left_alone or self._is_estimate or _PLENTY * max(self._peak, usage.peak) < self.room():
+            self._unwatched[self._kind()] = self._batch.nbytes
+
+    def shrink(self, size: int, error: Exception) -> None:
+        engine, batch, limits = self.engine, self._batch, self.limits[self.learn.training]
+        if engine.router.replicas.count > 1 and (engine.router.has_norms or engine.processes.is_sharded):
+            raise self._refusal("This batch") from error  # the other processes are waiting in the middle of a pass
+        size, self._failures, self._is_sure = min(size, self.size or size), self._failures + 1, False
+        self._proved.clear()
+        self._unwatched.clear()
+        if size > 1 and not self._fixed:
+            self.size = max(1, size * 3 // 4 if self._failures == 1 else size // 2)
+            limits.nbytes = (self.size + 0.5) * batch.nbytes / batch.samples
+        elif self._is_estimate and isinstance(error, OverBudget):
+            self.budget = self._usage.ceiling = math.inf
+        elif not self._add_checkpoints():
+            if isinstance(error, OverBudget):
+                raise self._refusal("A micro-batch of your size" if self._fixed else "One sample") from None
+            raise torch.OutOfMemoryError(
+                f"The model runs out of memory even one sample at a time. {WHAT_TO_TRY}"
+            ) from error
+
+    def _add_checkpoints(self) -> bool:
+        "Return whether checkpoints have been added. That is the last resort, and only for `to_budget`."
+        may_add = self.learn.training and not self._has_checkpoints and "within_budget" in vars(self.learn)
+        self._has_checkpoints |= may_add
+        if may_add and (segments := profile_of(self.engine).lowest()):
+            self.engine.put_on_model(checkpointed(unwrapped(self.learn.model), segments))
+            return True
+        return False
+
+    def _refusal(self, what: str) -> Refusal:
+        return Refusal(
+            f"{what} needs more than is left: the weights, gradients, optimizer state and the batch of "
+            f"{self._batch.samples} take {show_bytes(self._held)}, but memory is {show_bytes(self.budget)}. {WHAT_TO_TRY} "
+            "learn.to_budget(memory) tells the least that would do."
+        )
+
+
+def advice_for(cause: Hashable, samples: int) -> str:
+    "Return what would lower a peak that has this `cause`, where a smaller micro-batch would not."
+    if cause == LOADING:
+        return f"The loader builds all {samples} samples at once. To avoid that, lower bs and add AccumulateGradients."
+    return "A smaller micro-batch would not help. Train fewer layers, or use an optimizer with less state."
+
+
+def sized_by(learn: Learner, budget: float | None, loading: dict[bool, LoadingCost], **options: Any) -> Setup:
+    "Return what keeps `learn` within `budget`. What `loading` does not tell yet is measured on a real batch."
+
+    def read(batches: Iterator[Any], dl: Any) -> Iterator[Any]:
+        if (cost := loading.get(learn.training)) is None:
+            return read_measuring(batches, dl, device_of(learn.model), partial(loading.__setitem__, learn.training))
+        if budget and cost.sample_bytes and isinstance(dl, DataLoader):
+            return read_within(batches, dl, cost, budget - HeldMemory(learn, cost).resident())
+        return batches
+
+    @contextmanager
+    def resuming(engine: Engine) -> Iterator[None]:
+        if isinstance(sizing := engine.splitter.sizing, BudgetSizing):
+            limits = sizing.limits[True]
+            if stored := engine.bookmark.keep("size", lambda: [limits.samples, limits.nbytes]):
+                limits.samples, limits.nbytes = stored  # other sizes would draw other dropout masks
+                sizing._searches = sizing._is_sure = False
+        yield
+
+    sizing = partial(BudgetSizing, budget=budget, loading=loading, **options)
+    return Setup(sizing=sizing, read=None if is_dry_run(learn) else read, contexts=(resuming,))
+
+
+@for_every_learner
+def _with_automatic_size(learn: Learner) -> Setup:
+    splitting = running(learn, MicroBatch)
+    if splitting is None or splitting._size or splitting._n_tokens or splitting._is_for_budget:
+        return Setup()
+    return Setup() if "within_budget" in vars(learn) else sized_by(learn, splitting._memory, {})
