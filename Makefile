@@ -6,12 +6,15 @@ LOCK := requirements-dev.txt
 WORKERS ?= auto
 FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation runs sequences stepping text
 
-.PHONY: demo test quick core-alone lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test test-long quick core-alone lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
 
 test: lint exports pytest core-alone notebooks wheel
+
+test-long: $(INSTALLED)
+	pytest --quiet --long --numprocesses $(WORKERS)
 
 quick: $(INSTALLED)
 	pytest --quiet --quick --numprocesses $(WORKERS)

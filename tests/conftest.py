@@ -1,5 +1,5 @@
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import matplotlib
 import pytest
@@ -40,6 +40,7 @@ def _seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 def pytest_addoption(parser):
     parser.addoption("--device", default="standin", help="the type of device for on_device.py")
     parser.addoption("--kills", type=int, default=8, help="how many processes each case of test_kills.py kills")
+    parser.addoption("--long", action="store_true", help="every case of the tests that are marked `long`")
     parser.addoption("--quick", action="store_true", help="one case of each file's first tests that are not slow")
 
 
@@ -50,7 +51,20 @@ def pytest_configure(config):
     )
 
 
+def _without_long_sweeps(items):
+    counts = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("long"):
+            seen = counts[item.path, item.originalname]
+            counts[item.path, item.originalname] += 1
+            if "one_in" not in mark.kwargs or seen % mark.kwargs["one_in"]:
+                continue
+        yield item
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        items[:] = _without_long_sweeps(items)
     if config.getoption("--quick"):
         by_file = defaultdict(dict)
         for item in items:
