@@ -50,8 +50,8 @@ website:
         contents:
           - section: Contributing
             contents:
-              - contributing.md
               - routes.md
+              - contributing.md
               - auto: "core/[0-9]*.ipynb"
               - auto: "model/[0-9]*.ipynb"
               - auto: "loss/[0-9]*.ipynb"
