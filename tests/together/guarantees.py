@@ -266,8 +266,8 @@ You get these only if you ask for them.
 - `exact=False`, on either callback or on `to_budget`, accepts an approximation where the exact update is slow or
   impossible. See what that means for [MicroBatch](core/micro_batch.ipynb#accepting-an-approximation) and for
   [AccumulateGradients](core/accumulate.ipynb#accepting-an-approximation).
-- [AccumulateBatchNorm()](batchnorm/accumulate_batchnorm.ipynb) estimates the large batch's statistics, which is quicker.
-  With `freeze=True` it keeps the pretrained ones.
+- [AccumulateBatchNorm()](batchnorm/accumulate_batchnorm.ipynb) estimates the large batch's statistics, which is
+  quicker. With `freeze=True` it keeps the pretrained ones.
 - [RotateLayers](guides/large_models.ipynb#train-a-few-layers-at-a-time) trains only some layers at a time.
 - [Truncated backpropagation](guides/sequences.ipynb) stops the gradient after a number of time steps.
 

@@ -20,7 +20,7 @@ from fastai.learner import SkipToEpoch
 from fastai.test_utils import VerboseCallback
 from fastai.vision import gan
 from pair_cases import OURS, Case, WithLogits
-from support import EXACT, OPTIMIZERS, CpuMixedPrecision, Watch, error, learner, loader, randn
+from support import EXACT, OPTIMIZERS, CpuMixedPrecision, error, learner, loader, randn
 from tagger import block
 from torch import nn
 from wording import refuses
@@ -191,7 +191,6 @@ def fit_then_predict(learn):
 def test_with_fastai(name, ours_name):
     case = Case([ours_name], torch.float32 if name in IN_FLOAT32 else torch.float64)
     case.model.is_recurrent, works = name.startswith("RNN"), THEIR_PAIRS[name, ours_name]
-    mixed = Watch("after_batch", lambda learn: (learn.x, learn.y))
 
     def make(model, data, bs, cbs):
         for regulariser in cbs:
@@ -200,17 +199,9 @@ def test_with_fastai(name, ours_name):
         return learner(model, data, bs, F.mse_loss, cbs, progress=name in ("ProgressCallback", "ShowGraphCallback"))
 
     def make_reference():
-        if name not in ("MixUp", "CutMix") or case.batches_per_window == 1:
-            return make(case.start, case.data, WINDOW, [*THEIRS[name](), *case.retrace()])
-        # Each small batch was mixed alone, so the reference gets the samples as they were mixed.
-        epochs = [tuple(map(torch.cat, zip(*batches, strict=True))) for batches in (mixed.seen[:3], mixed.seen[3:])]
-        reference = make(case.start, case.data, WINDOW, [])
-        loaders = [list(zip(x.split(WINDOW), y.split(WINDOW), strict=True)) for x, y in epochs]
-        return reference.add_cb(theirs.Callback(before_epoch=lambda cb: setattr(cb.dls, "train", loaders[cb.epoch])))
+        return make(case.start, case.data, WINDOW, [*THEIRS[name](), *case.retrace()])
 
-    ours = make(
-        case.model, case.data, WINDOW // case.batches_per_window, [*case.callbacks(WINDOW), *THEIRS[name](), mixed]
-    )
+    ours = make(case.model, case.data, WINDOW // case.batches_per_window, [*case.callbacks(WINDOW), *THEIRS[name]()])
     tolerance = 3e-2 if name in IN_HALF else 1e-4 if name in IN_FLOAT32 else EXACT
     run = {"LRFinder": find_then_fit, "GatherPredsCallback": fit_then_predict}.get(name, fit)
     with patch("fastprogress.fastprogress.ConsoleMasterBar.update_graph", create=True):
