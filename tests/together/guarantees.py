@@ -229,6 +229,9 @@ CASES = {
     "a layer that starts to mix samples later, by the same operations as before": with_layer(
         lambda: CentredOnceTrained(hides=True)
     ),
+    "uneven text, with a sum divided by `max(len(y), 4)`, which is 4 for every small batch": with_token_loss(
+        lambda pred, y: per_token(pred, y, "sum") / max(len(y), 4)
+    ),
 }
 EXACT, STOPS, WRONG = "Exact with both callbacks", "Where the fit stops", "What the test can miss"
 SECTIONS = {
@@ -240,7 +243,8 @@ SECTIONS = {
     ),
     WRONG: (
         "Your model is [tested on a few samples](your_code.md#how-your-model-is-tested), which cannot show everything. "
-        "If you know of such a layer, name the parts around it with `MicroBatch(modules=…)`.\n\n"
+        "If you know of such a layer, name the parts around it with `MicroBatch(modules=…)`. A loss that never sees "
+        "the large batch is judged by the small ones. If those cannot show what it divides by, give `rescale=f`.\n\n"
         "[learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact) compares whole batches, and the last "
         "column shows whether it finds the problem. It looks at two updates, so it would miss one that starts later."
     ),

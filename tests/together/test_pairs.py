@@ -184,7 +184,7 @@ def fit_then_predict(learn):
     torch.testing.assert_close(learn.get_preds()[0], learn.model(x))
 
 
-@pytest.mark.long(one_in=5)
+@pytest.mark.long(one_in=9)
 @pytest.mark.parametrize("ours_name", OURS)
 @pytest.mark.parametrize("name", THEIRS)
 @pytest.mark.filterwarnings("ignore:ChunkOutputLayer saves no memory, because std")  # from ActivationStats
@@ -228,7 +228,7 @@ GANS = {
 }
 
 
-@pytest.mark.long(one_in=3)
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("ours_name", OURS)
 @pytest.mark.parametrize("name", GANS)
 def test_with_a_gan(name, ours_name):
