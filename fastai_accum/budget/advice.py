@@ -1,14 +1,16 @@
 """Say what the least budget is, and what would lower it"""
 
+import math
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 
-from fastai_accum.budget.ladder import Choice, Ladder, may_step_in_backward
+from fastai_accum.budget.ladder import Choice, Ladder, Rung, may_step_in_backward
 from fastai_accum.budget.sizing import advice_for
 from fastai_accum.measure.held import LOADING, bucket_bytes, optimizer_cost, optimizer_state, usable_memory
 from fastai_accum.measure.peaks import training_only, ways_to_freeze
@@ -50,12 +52,15 @@ def _with_fewer_layers(ladder: Ladder, least: Choice) -> dict[str, float]:
     learn, found, ceiling = ladder.learn, {}, usable_memory(ladder.learn)
     for name, trained in ways_to_freeze(learn).items():
         with training_only(learn, trained), may_fail():
-            found[name] = Ladder(learn, ladder.budget).on(least.rung, ceiling).peak
+            frozen = Ladder(learn, least.peak)
+            found[name] = min(
+                frozen.least_on(rung, ceiling).peak for rung in (Rung(), least.rung._replace(steps=False))
+            )
     if not any(isinstance(each, RotateLayers) or is_a(each, "GANTrainer") for each in learn.cbs):
         with suppress(ValueError):  # there is nothing to rotate
             saving, plain = RotateLayers(0.25).forecast(learn), least
             if least.rung.steps:
-                plain = ladder.on(least.rung._replace(steps=False), ceiling)
+                plain = ladder.least_on(least.rung._replace(steps=False), ceiling)
             found["RotateLayers(0.25)"] = plain.peak - saving.full + saving.rotated
     return found
 
@@ -63,6 +68,9 @@ def _with_fewer_layers(ladder: Ladder, least: Choice) -> dict[str, float]:
 def refusal(ladder: Ladder) -> str:
     "Return the message for a budget that no plan fits."
     learn, least = ladder.learn, ladder.least()
+    if least.peak < math.inf:  # the room decides whether large outputs are held whole, so look again with that room
+        again = Ladder(learn, least.peak).least_on(least.rung, usable_memory(learn))
+        least = max(least, again, key=attrgetter("peak"))
     parameters = list(learn.model.parameters())
     trained = bytes_in(each for each in parameters if each.requires_grad)
     state = trained * (optimizer_cost(learn).state + (not least.rung.steps))

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     rung: Rung
     limits: Limits
     loading: dict[bool, LoadingCost]  # by `learn.training`
-    is_sure: bool  # whether a tenth of the room for the work is to spare
+    spare: float  # the room for the work, over what that needs
 
 
 def _time(choice: Choice, is_estimated: bool) -> str:
@@ -94,7 +94,7 @@ def plan_of(ladder: Ladder, choice: Choice, exact: bool) -> Plan:
     spare = (ladder.budget - stage.resident) / max(1, choice.peak - stage.resident)
     limits = Limits(size, spare * ((choice.size or stage.samples) + 0.5) * stage.nbytes / stage.samples)
     loading = {True: stage.loading, False: ladder.validation.loading}
-    return Plan(table, list(added.values()), rung, limits, loading, spare > 1.1)
+    return Plan(table, list(added.values()), rung, limits, loading, spare)
 
 
 def show_plan(plan: BudgetPlan) -> None:

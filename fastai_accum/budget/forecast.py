@@ -29,10 +29,12 @@ from fastai_accum.measure.dry_run import DryRun, same_shuffle_afterwards
 from fastai_accum.measure.held import HeldMemory, LoadingCost
 from fastai_accum.measure.peaks import PeakMemory
 from fastai_accum.model.sizing import Sizing
+from fastai_accum.model.verdicts import forget_tests
 from fastai_accum.model.wrappers import is_fully_sharded
 from fastai_accum.text.padding import Sequences, count_positions
 from fastai_accum.utils.attributes import swapped
 from fastai_accum.utils.devices import training_device
+from fastai_accum.utils.errors import OverBudget
 from fastai_accum.utils.nests import tensors_in
 
 
@@ -41,7 +43,7 @@ class _SetSize(WindowCallback):
 
     order, _counts_updates = 1000, False
 
-    def __init__(self, size: int | None, scale: float, room: float) -> None:
+    def __init__(self, size: int | None, scale: float, room: float | None) -> None:
         self._size, self._scale, self._room = size, scale, room
 
     def _sizing(self, engine: Engine) -> Sizing:
@@ -82,8 +84,9 @@ class Stage:
         batch = self._load()
         self.samples, self.nbytes = (batch.samples, batch.nbytes) if batch else (0, 0)
         self.padding = likely_padding(batch) if batch and trains else None
-        is_cut = batch and batch.samples > _FEW and batch.is_regular and batch.items_per_row == 1
-        self._few = batch.take([*range(_FEW)]) if batch and is_cut else batch
+        # Whether a few samples stand for the batch.
+        self.is_cut = bool(batch and batch.samples > _FEW and batch.is_regular and batch.items_per_row == 1)
+        self.kept = batch.take([*range(_FEW)]) if batch and self.is_cut else batch  # with None, it is loaded again
 
     def _load(self) -> Batch | None:
         raw = seeded_batch(self.learn, self.dl, self.loading, self.budget - self.resident)
@@ -91,31 +94,18 @@ class Stage:
         return None if raw is None else loaded(raw, batch_size(self.dl))
 
     def run(
-        self, callbacks: Sequence[Callback], ceiling: float, size: int | None, samples: int, copies: int = 1
+        self, callbacks: Sequence[Callback], ceiling: float, size: int | None, samples: int, copies: int
     ) -> PeakMemory:
-        "Return the memory of so many `samples`, which go through the model `size` at a time."
-        few = cast(Batch, self._few)
-        some = few.take([*range(samples)]) if samples < few.samples else few
-        room, cost = (
-            self.budget - self.resident - self.nbytes,
-            cost_in(self.loading, self.samples, self.budget - self.resident),
-        )
-        sizing = [_SetSize(size, self.samples / some.samples, room)] * (size != 0)
-        others = 0 if some is few else few.nbytes
-        return PeakMemory(
-            self.learn, [*callbacks, *sizing], ceiling - others, [(*some.xb, *some.yb)] * copies, cost, self.trains
-        )
-
-    def keep_whole(self) -> bool:
-        "Go by the whole batch from now on, as for a loss that takes no other. Return False if that was so already."
-        was_cut = cast(Batch, self._few).samples < self.samples
-        self._few = self._load() if was_cut else self._few
-        return was_cut
-
-    @property
-    def counts(self) -> tuple[int, int, int]:
-        "The numbers of samples in a forecast's three runs."
-        return (2, 3, _FEW) if cast(Batch, self._few).samples < self.samples else (self.samples,) * 3
+        "Return the memory of so many `samples`, which go through the model `size` at a time. With 0, the callbacks decide."
+        if self.kept is None or self.kept.samples < samples:
+            self.kept = cast(Batch, self._load())
+            self.kept = self.kept.take([*range(_FEW)]) if self.is_cut else self.kept
+        some = self.kept.take([*range(samples)]) if samples < self.kept.samples else self.kept
+        room, batches = self.budget - self.resident, [(*some.xb, *some.yb)] * copies
+        sizing = [_SetSize(size, self.samples / some.samples, max(0, room - self.nbytes) or None)] * (size != 0)
+        ceiling -= self.kept.nbytes * (some is not self.kept)
+        cost = cost_in(self.loading, self.samples, room)
+        return PeakMemory(self.learn, [*callbacks, *sizing], ceiling, batches, cost, self.trains)
 
 
 def likely_padding(batch: Batch) -> tuple[int, Batch] | None:
@@ -135,56 +125,59 @@ def likely_padding(batch: Batch) -> tuple[int, Batch] | None:
 Peaks: TypeAlias = dict[Hashable, float]
 
 
-def _slopes(low: Peaks, high: Peaks, distance: int) -> Peaks:
-    "Return by how much each kind of operation rises in one step, between two runs that lie `distance` apart."
-    return {kind: max(0, high[kind] - low[kind]) / distance for kind in high.keys() & low.keys()} if distance else {}
-
-
-def _along(peaks: Peaks, slopes: Peaks, steps: float) -> Peaks:
-    return {kind: peak + steps * slopes.get(kind, 0) for kind, peak in peaks.items()}
+def _along(low: Peaks, high: Peaks, steps: int, least: float) -> Peaks:
+    "Return the peaks so many `steps` beyond `high`, which is one step beyond `low`. Each step adds `least` or more."
+    rising = {kind: peak + steps * max(least, peak - low.get(kind, peak)) for kind, peak in high.items()}
+    # Only the first run has tested the model.
+    return rising | {kind: max(peak + (steps + 1) * least, rising.get(kind, 0)) for kind, peak in low.items()}
 
 
 class Forecast:
     "The peaks of a `stage` with these `callbacks`. They are about linear in the samples of the batch and of a micro-batch."
 
-    def __init__(self, stage: Stage, callbacks: Sequence[Callback], ceiling: float) -> None:
-        self.stage, self._callbacks, self._ceiling = stage, callbacks, ceiling
-        self._runs: dict[tuple[int | None, int], Peaks] = {}
+    def __init__(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
+        self.stage, self._callbacks = stage, callbacks
+        self.ceiling = math.inf  # a dry run that would go over it raises `OverBudget`
+        self._runs: dict[tuple[int | None, int], Peaks] = {}  # those that have ended
         self.warnings: set[str] = set()
 
     def _run(self, size: int | None, samples: int, copies: int = 1) -> Peaks:
         if (size, samples) not in self._runs:
-            run = self.stage.run(self._callbacks, self._ceiling, size, samples, copies)
-            self._runs[size, samples], self.warnings = run.peaks, self.warnings | run.warnings
+            if (size, samples) == (1, 2) or size == 0:
+                forget_tests(self.stage.learn.model)  # the test takes memory too
+            run = self.stage.run(self._callbacks, self.ceiling, size, samples, copies)
+            self.warnings |= run.warnings
+            if None in run.peaks:
+                raise OverBudget
+            self._runs[size, samples] = run.peaks
         return self._runs[size, samples]
-
-    def _for_all(self, size: int | None) -> Peaks:
-        "Return the peaks of the whole batch at this `size`, from the first two runs."
-        first, second, _ = self.stage.counts
-        low = self._run(size, first)
-        if None in low or None in (high := self._run(size, second)):
-            return {None: math.inf}
-        return low | _along(high, _slopes(low, high, second - first), self.stage.samples - second)
 
     def as_set(self, batches: int) -> Peaks:
         "Return the peaks of an update of so many `batches`, at the sizes that the user's callbacks set."
-        self.stage.keep_whole()
+        self.stage.is_cut = False
         return self._run(0, self.stage.samples, batches)
 
-    def whole(self) -> Peaks:
-        "Return the peaks of the unsplit batch."
-        return self._for_all(None)
+    def _with_samples(self, size: int | None, samples: int) -> Peaks:
+        "Return the peaks of a batch of so many `samples`, at this `size`."
+        stage = self.stage
+        if not stage.is_cut:
+            return self._run(size, stage.samples)
+        along = partial(_along, least=2 * stage.nbytes / stage.samples)
+        low, high = self._run(size, 2), self._run(size, 3)
+        # Some models reach their steady state only in a third micro-batch, so a steep rise gets another look.
+        if size and max(along(low, high, stage.samples - 3).values()) > 1.1 * max(high.values()) + 2 * stage.nbytes:
+            return along(along(low, high, 0), self._run(size, _FEW), samples - _FEW)
+        return along(low, high, samples - 3)
 
-    def split(self, size: int) -> Peaks:
-        "Return the peaks with micro-batches of this `size`."
-        least, (_, second, third) = self._for_all(1), self.stage.counts
-        if size == 1 or None in least:
+    def at(self, size: int | None) -> Peaks:
+        "Return the peaks with micro-batches of this `size`, or with None those of the unsplit batch."
+        least = self._with_samples(size and 1, self.stage.samples)
+        if size is None or size == 1:
             return least
-        low = self._run(1, second)
-        if 2 * max(low.values()) - self.stage.resident > self._ceiling and is_fully_sharded(self.stage.learn.model):
-            return {None: math.inf}  # the other processes would wait for one that has been stopped
-        if None in (high := self._run(2, third)):
-            return high
-        by_batch = _slopes(self._run(1, self.stage.counts[0]), low, second - self.stage.counts[0])
-        slopes = _slopes(_along(low, by_batch, third - second), high, 1)
-        return high | _along(least, slopes, size - 1)
+        low = self._with_samples(1, few := _FEW if self.stage.is_cut else self.stage.samples)
+        if is_fully_sharded(self.stage.learn.model) and 2 * max(low.values()) - self.stage.resident > self.stage.budget:
+            raise OverBudget  # the other processes would wait for one that has been stopped
+        return {
+            kind: least.get(kind, peak) + (size - 1) * max(0, peak - low.get(kind, peak))
+            for kind, peak in self._run(2, few).items()
+        }

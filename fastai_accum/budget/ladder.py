@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator
+from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ from fastai_accum.stepping.in_backward import StepInBackward, obstacle_in
 from fastai_accum.stepping.obstacles import possible_readers
 from fastai_accum.utils.attributes import swapped
 from fastai_accum.utils.classes import is_a
-from fastai_accum.utils.errors import may_fail
+from fastai_accum.utils.errors import may_fail, unless_out_of_memory
 from fastai_accum.utils.replicas import Replicas
 
 
@@ -96,11 +97,16 @@ class Ladder:
         is_shared = dist.is_initialized() and (bucket_bytes(learn) or is_fully_sharded(learn.model))
         self.replicas = Replicas(host_group(dist.group.WORLD) if is_shared else None)
         self.budget = min(self.replicas.exchange(budget))
-        self.training, self.validation = (Stage(learn, self.budget, trains) for trains in (True, False))
+        self.training = Stage(learn, self.budget, trains=True)
         if not self.training.samples:
             raise ValueError(NO_BATCH)
         self.is_set, self.has_splitter = any(map(sets_size, self._users)), self._has(MicroBatch)
         self._may_chunk = _has_vocabulary(learn) and not self._has(ChunkOutputLayer)
+        self._forecasts: dict[tuple[Stage, Rung], Forecast] = {}
+
+    @cached_property
+    def validation(self) -> Stage:
+        return Stage(self.learn, self.budget, trains=False)
 
     def _has(self, kind: type) -> bool:
         return any(isinstance(each, kind) for each in self._users)
@@ -128,19 +134,29 @@ class Ladder:
         splitter = [MicroBatch(1, **options)] * (not self.is_set and not self.has_splitter)
         return [*self._users, *splitter, *rung.callbacks().values()]
 
+    def _forecast(self, stage: Stage, rung: Rung, ceiling: float) -> Forecast:
+        rung = rung._replace(splits=False) if stage.trains else Rung(rung.chunks)
+        forecast = self._forecasts.setdefault((stage, rung), Forecast(stage, self._callbacks(rung)))
+        forecast.ceiling = ceiling
+        return forecast
+
     def _peaks(self, forecast: Forecast, size: int | None) -> Peaks:
         "Return the highest peak on any process, by its cause. A few samples stand for the batch, unless that fails."
         stage = forecast.stage
 
         def own() -> Peaks:
-            if self.is_set:
-                return forecast.as_set(self._batches_per_update() if stage.trains else 1)
-            return forecast.split(size) if size else forecast.whole()
+            with unless_out_of_memory():
+                return (
+                    forecast.as_set(self._batches_per_update() if stage.trains else 1)
+                    if self.is_set
+                    else forecast.at(size)
+                )
+            return {None: math.inf}
 
         with may_fail() as failure:
             peaks = own()
         if failure.name:
-            stage.keep_whole()
+            stage.is_cut = False
             peaks = own()
         cause = max(peaks, key=peaks.__getitem__)
         named = cause if cause in (LOADING, STEPPING) else "training" if stage.trains else "validation"
@@ -152,44 +168,54 @@ class Ladder:
             return 2 if own else 1
         return math.ceil(own._size / (self.training.samples if own._unit == "n_samples" else 1))
 
-    def on(self, rung: Rung, ceiling: float) -> Choice:
-        "Return the largest size that fits on `rung`, or else the smallest. No dry run goes over `ceiling`."
-        forecast, samples = Forecast(self.training, self._callbacks(rung), ceiling), self.training.samples
-        size, most = 1 if rung.splits else None, max(self.replicas.exchange(samples))
+    def least_on(self, rung: Rung, ceiling: float) -> Choice:
+        "Return the choice with the smallest size that `rung` allows. No dry run goes over `ceiling`."
+        forecast, size = self._forecast(self.training, rung, ceiling), 1 if rung.splits else None
         peaks = self._peaks(forecast, size)
         if rung.chunks and any(self.replicas.exchange("logits" in forecast.warnings)):
             self._may_chunk = False  # something reads all the logits
-            return self.on(rung._replace(chunks=False), ceiling)
+            return self.least_on(rung._replace(chunks=False), ceiling)
         if max(peaks.values()) <= ceiling and all(self.replicas.exchange(self.validation.samples)):
-            peaks |= self._in_validation(rung, ceiling)
-        if size and max(peaks.values()) <= self.budget:
-            # Sizes that split the batch evenly need no more passes than the larger ones between them.
-            sizes = sorted(
-                {math.ceil(most / count) for count in range(1 + (not is_fully_sharded(self.learn.model)), most + 1)}
-                | {1}
-            )
-            size = sizes[bisect_right(sizes, self.budget, 1, key=lambda n: max(self._peaks(forecast, n).values())) - 1]
-            peaks |= self._peaks(forecast, size)
+            for cause, peak in self._in_validation(rung, ceiling, max(self.budget, *peaks.values())).items():
+                peaks[cause] = max(peak, peaks.get(cause, 0))
         cause = max(peaks, key=peaks.__getitem__)
-        return Choice(rung, size, peaks[cause], cause, any(self.replicas.exchange("passes" in forecast.warnings)))
+        splits_batchnorm = (rung.splits or self.is_set) and "passes" in forecast.warnings
+        return Choice(rung, size, peaks[cause], cause, any(self.replicas.exchange(splits_batchnorm)))
 
-    def _in_validation(self, rung: Rung, ceiling: float) -> Peaks:
-        "Validation finds its own size as it runs, so this is its peak if the whole batch fits, and otherwise its least."
-        forecast = Forecast(self.validation, self._callbacks(Rung(rung.chunks)), ceiling)
-        peaks = {None: math.inf} if rung.splits else self._peaks(forecast, None)
-        return peaks if self.is_set or max(peaks.values()) <= self.budget else self._peaks(forecast, 1)
+    def _largest(self, least: Choice, ceiling: float) -> Choice:
+        "Return the choice with the largest size that fits, on the rung of `least`."
+        forecast, most = (
+            self._forecast(self.training, least.rung, ceiling),
+            max(self.replicas.exchange(self.training.samples)),
+        )
+        # A size that splits the batch evenly needs no more passes than the larger ones up to the next such size.
+        counts = range(1 if is_fully_sharded(self.learn.model) else 2, most + 1)
+        sizes = sorted({1, *(math.ceil(most / count) for count in counts)})
+        size = sizes[bisect_right(sizes, self.budget, 1, key=lambda n: max(self._peaks(forecast, n).values())) - 1]
+        ((cause, peak),) = self._peaks(forecast, size).items()
+        return least._replace(size=size, peak=peak, cause=cause) if peak > least.peak else least._replace(size=size)
+
+    def _in_validation(self, rung: Rung, ceiling: float, allowed: float) -> Peaks:
+        "Validation finds its own size as it runs, so this is its peak if the whole batch is `allowed`, or else its least."
+        forecast = self._forecast(self.validation, rung, ceiling)
+        peaks = self._peaks(forecast, None)
+        peaks = peaks if self.is_set or max(peaks.values()) <= allowed else self._peaks(forecast, 1)
+        self.validation.kept = None  # training's dry runs may need the room
+        return peaks
 
     def _tried(self, ceiling: float) -> Iterator[Choice]:
         for rung in self.rungs():
             try:
-                yield self.on(rung, ceiling)
+                yield self.least_on(rung, ceiling)
             except ValueError:  # a callback refuses this model
                 if rung == Rung() or is_fully_sharded(self.learn.model):
                     raise
 
     def first_that_fits(self) -> Choice | None:
+        "Return the choice on the first rung that fits the budget."
         ceiling = math.inf if is_fully_sharded(self.learn.model) else self.budget
-        return next((each for each in self._tried(ceiling) if each.peak <= self.budget), None)
+        least = next((each for each in self._tried(ceiling) if each.peak <= self.budget), None)
+        return self._largest(least, ceiling) if least and least.size else least
 
     def least(self) -> Choice:
         "Return the choice with the lowest peak. Finding it takes that much memory."

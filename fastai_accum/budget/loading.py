@@ -48,16 +48,16 @@ def cost_of_loading(dl: Any, device: torch.device) -> LoadingCost:
     "Return what `dl` takes, by a dry run on two samples. That also shows whether its transforms can work in pieces."
     cost = loading_cost(dl, device)
     with leaving_no_trace(), may_fail(even_for_memory=True):
-        if (collator := collator_of(dl)) and cost.peak > cost.kept + 3 and _works_by_sample(collator):
+        if (collator := collator_of(dl)) and cost.peak > cost.kept + 2 and _works_by_sample(collator):
             batch = collator.transform(collator.collate([collator.load(0)]))
             return cost._replace(sample_bytes=bytes_in(tensors_in(batch)))
     return cost
 
 
 def piece_size(cost: LoadingCost, samples: int, room: float) -> int:
-    "Return how many of the `samples` to transform at once, if `room` is left for this batch and the one before it."
-    fits = samples * cost.sample_bytes * (1 + cost.kept + cost.peak) <= room
-    return samples if fits else max(1, int(samples / cost.peak))
+    "Return how many of the `samples` to transform at once, if `room` is left for this batch and the two before it."
+    fits = samples * cost.sample_bytes * (2 + cost.kept + cost.peak) <= room
+    return samples if fits or not cost.sample_bytes else max(1, int(samples / cost.peak))
 
 
 def cost_in(cost: LoadingCost, samples: int, room: float) -> LoadingCost:

@@ -72,23 +72,26 @@ class BudgetSizing(Sizing):
         budget: float | None,
         loading: Mapping[bool, LoadingCost],  # by `learn.training`
         planned: Limits | None = None,  # without these, the first batch is searched
-        is_sure: bool = False,  # whether the plan has left so much room that its backward pass needs no trial
+        spare: float = 0,  # the plan's room for the work, over what that needs
         fixed: Sizing | None = None,  # the sizes of the user's own callbacks, which stay
     ) -> None:
         super().__init__(fixed and fixed.size)
         self.engine, self.learn, self._loading, self._fixed = engine, engine.learn, loading, fixed
         self._is_estimate, self.budget = budget is None, budget or usable_memory(engine.learn)
-        self.may_shrink, self._searches, self._is_sure = True, planned is None and fixed is None, is_sure
+        self.may_shrink, self._searches = True, planned is None and fixed is None
+        self._is_sure = spare > 1.1  # whether the first backward pass needs no trial
+        self.is_tight, self._share = 0 < spare < 2, 1.0  # the share of the room that features may fill by choice
         self.limits = {True: replace(planned or Limits()), False: Limits(planned and planned.samples)}
         self._stack, self._usage, self._memory = ExitStack(), Usage(), HeldMemory(engine.learn, LoadingCost())
         self._batch = Batch((), (), 0)
         self._held = self._left = self._peak = self._failures = 0  # all for the latest batch
+        self._too_large = math.inf  # the least bytes of a micro-batch for which the device itself has had no room
         self._unwatched: dict[Hashable, float] = {}  # the largest batch of each kind that needs no meter, in bytes
         self._proved: dict[nn.Module, float] = {}  # the largest forward pass whose backward pass has been seen to fit
         self._has_checkpoints = any(isinstance(each, CheckpointActivations) for each in engine.learn.cbs)
 
     def room(self) -> float:
-        return self.budget - self._held
+        return self._share * (self.budget - self._held)
 
     def _kind(self) -> Hashable:
         trained = sum([each.requires_grad for each in all_parameters(self.learn.model)])
@@ -119,6 +122,11 @@ class BudgetSizing(Sizing):
         if self._searches and self.learn.training:
             self._searches = False
             self._search(batch, limits)
+        self._tell_size()
+
+    def _tell_size(self) -> None:
+        if self.learn.training:
+            self.engine.setup.on_size(min(self.size or self._batch.samples, self._batch.samples))
 
     def _watch(self) -> None:
         "Count what is held, and start the meter with the rest of the budget as its ceiling."
@@ -134,26 +142,36 @@ class BudgetSizing(Sizing):
                     f"The budget of {show_bytes(self.budget)} is too small: {cause} brings the fit to "
                     f"{show_need(peak)}. {advice_for(cause, batch.samples)}"
                 )
-        ceiling = self.room() / MARGIN + bytes_in(memory.missing_gradients())  # those are made under the meter
+        ceiling = (self.budget - self._held) / MARGIN + bytes_in(
+            memory.missing_gradients()
+        )  # those are made under the meter
         self._usage = self._stack.enter_context(measure_memory(memory.device, ceiling=ceiling))
 
     def _search(self, batch: Batch, limits: Limits) -> None:
-        "Find the size from below, by running only the model. It is not tried on the whole batch if that plainly fits."
-        router, usage = self.engine.router, self._usage
+        "Find the size from below, by running the model, and a stock loss. A batch that plainly fits is not tried whole."
+        router, usage, learn = self.engine.router, self._usage, self.learn
+        router.look_at_code(batch)
+        takes_loss = bool(batch.yb) and batch.is_regular and not router.has_users_code
 
+        def call(yb: Any, xb: Any) -> Any:
+            return learn.loss_func(router.call_model(xb), *yb) if takes_loss else router.call_model(xb)
+
+        @cache
         def run(size: int) -> Timeline:
             with unless_out_of_memory(), measure_memory(self.engine.device, in_detail=True) as own:
-                piece = cast(Cut, router.cut)(batch.inputs() if router.cut is cut_rows else batch, size)[0]
-                self.engine.splitter.try_backward(self.learn.model, router.call_model, piece)
+                piece = cast(Cut, router.cut)(
+                    batch.inputs() if router.cut is cut_rows and not takes_loss else batch, size
+                )[0]
+                self.engine.splitter.try_backward(learn.model, partial(call, piece.yb), piece)
                 return timeline_of(own, 0)
             return [math.inf]
 
-        if router.cut and not router.parts and batch.samples > 2:
-            run = cache(run)
-            if max(run(2)) * batch.samples > usage.ceiling / 4:
-                limits.samples = largest_fitting(run, usage.ceiling - usage.current, range(1, batch.samples + 1)) or 1
-                limits.nbytes = (limits.samples + 0.5) * batch.nbytes / batch.samples
-                self.size, self._is_sure = limits.size_for(batch), True
+        sizes = [size for size in range(1, batch.samples + 1) if size * batch.nbytes < self._too_large * batch.samples]
+        may_split = router.cut and not router.parts and batch.samples > 2
+        if may_split and (len(sizes) < batch.samples or max(run(2)) * batch.samples > usage.ceiling / 4):
+            limits.samples = largest_fitting(run, usage.ceiling - usage.current, sizes or [1]) or 1
+            limits.nbytes = (limits.samples + 0.5) * batch.nbytes / batch.samples
+            self.size, self._is_sure, self.is_tight = limits.size_for(batch), True, True
 
     def begin_pass(self) -> None:
         self._peak, self._usage.peak = max(self._peak, self._usage.peak), self._usage.current
@@ -163,7 +181,7 @@ class BudgetSizing(Sizing):
         if self._usage.is_paused or peak <= MARGIN * proved or self.engine.processes.is_sharded:
             return False
         self._proved[module] = peak
-        return not self._is_sure and _PLENTY * peak > self.room()
+        return not self._is_sure and _PLENTY * peak > self.budget - self._held
 
     def before_step(self) -> None:
         usage, device, self._is_sure = self._usage, self.engine.device, False
@@ -182,14 +200,23 @@ class BudgetSizing(Sizing):
         if engine.router.replicas.count > 1 and (engine.router.has_norms or engine.processes.is_sharded):
             raise self._refusal("This batch") from error  # the other processes are waiting in the middle of a pass
         size, self._failures, self._is_sure = min(size, self.size or size), self._failures + 1, False
+        self.is_tight, share = True, self._share
+        self._share = (
+            share / 2 * (size > 1 and not self._fixed) if engine.router.has_norms else 1
+        )  # exact BatchNorm fills what it is given
         self._proved.clear()
         self._unwatched.clear()
         if size > 1 and not self._fixed:
             self.size = max(1, size * 3 // 4 if self._failures == 1 else size // 2)
             limits.nbytes = (self.size + 0.5) * batch.nbytes / batch.samples
+            self._tell_size()
+            if self._is_estimate and self.learn.training and not isinstance(error, OverBudget):
+                # The first such failure starts a search, at the next batch.
+                self._searches |= self._too_large == math.inf
+                self._too_large = min(self._too_large, size * batch.nbytes / batch.samples)
         elif self._is_estimate and isinstance(error, OverBudget):
             self.budget = self._usage.ceiling = math.inf
-        elif not self._add_checkpoints():
+        elif self._share == share and not self._add_checkpoints():
             if isinstance(error, OverBudget):
                 raise self._refusal("A micro-batch of your size" if self._fixed else "One sample") from None
             raise torch.OutOfMemoryError(
@@ -206,10 +233,11 @@ class BudgetSizing(Sizing):
         return False
 
     def _refusal(self, what: str) -> Refusal:
+        advice = f"{WHAT_TO_TRY} learn.to_budget(memory) tells the least that would do."
         return Refusal(
             f"{what} needs more than is left: the weights, gradients, optimizer state and the batch of "
-            f"{self._batch.samples} take {show_bytes(self._held)}, but memory is {show_bytes(self.budget)}. {WHAT_TO_TRY} "
-            "learn.to_budget(memory) tells the least that would do."
+            f"{self._batch.samples} take {show_bytes(self._held)}, but memory is {show_bytes(self.budget)}. "
+            + (advice if self.learn.training else "A batch's predictions are held together, so lower this loader's bs.")
         )
 
 

@@ -120,7 +120,7 @@ class WithinBudget(WindowCallback):
         if self.plan is None or is_fully_sharded(learn.model):
             return Setup()
         plan, own = plans.get(_need_of(learn)), running(learn, MicroBatch)
-        options = {"planned": plan.limits if plan else Limits(self.plan.size), "is_sure": bool(plan and plan.is_sure)}
+        options = {"planned": plan.limits if plan else Limits(self.plan.size), "spare": plan.spare if plan else 1}
         if any(map(sets_size, users_callbacks(learn))):
             options["fixed"] = TokenSizing(own._n_tokens) if own and own._n_tokens else Sizing(own and own._size)
         return sized_by(learn, self.plan.budget, dict(plan.loading) if plan else {}, **options)

@@ -82,7 +82,7 @@ class _Comparison:
         return [*self.others, *filter(None, (callback._for_reference(batches) for callback in self.ours))]
 
     def reference(self, seed: int | None = None) -> FirstUpdates:
-        "With a `seed`, it is summed in another order and rounded otherwise."
+        "Return plain fastai's updates. With a `seed`, they are summed in another order and rounded otherwise."
         windows = [update.batches for update in self.updates if not update.epoch]
         # As many as the epoch has, so that its progress is the same.
         windows += (
@@ -100,7 +100,7 @@ class _Comparison:
         )
 
     def other_split(self) -> FirstUpdates:
-        "The first update in micro-batches of another size: smaller, unless they are single already."
+        "Return the first update in micro-batches of another size: smaller, unless they are single already."
         window = self.updates[0].batches
         if splitting := next((each for each in self.ours if isinstance(each, MicroBatch)), None):
             size = self.real.size
@@ -182,7 +182,7 @@ def _not_covered(learn: Learner, comparison: _Comparison, has_reference: bool, l
 
 
 def _likely_cause(error: float, dtypes: set[torch.dtype], lowered: Precision) -> str:
-    "Where none has been found."
+    "Return a guess at why the updates differ, for when no cause has been found."
     if lowered:
         return (
             f"The device rounds float32 products to {lowered}, which can grow through a "
@@ -202,7 +202,7 @@ _NOISE_RUNS, _NOISE_MARGIN, _MOST_NOISE = 4, 10, 3000  # the last, over the tole
 
 
 def _explaining_noise(comparison: _Comparison, reference: FirstUpdates, error: float, allowed: float) -> float:
-    "How far the reference differs from itself, if that can account for `error`; otherwise 0."
+    "Return how far the reference differs from itself, if that can account for `error`, and otherwise 0."
     # In a deep model, rounding flips a few ReLUs, by which it grows a thousandfold in some runs and not in others.
     for seed in range(_NOISE_RUNS if error < _MOST_NOISE * allowed else 0):
         noise = max(map(_error, comparison.reference(seed).updates, reference.updates))

@@ -70,7 +70,7 @@ class _NotingPrecision(EqualNoise):
 
 
 class Update(NamedTuple):
-    "One of a dry run."
+    "One update of a dry run."
 
     gradient: list[Tensor]  # on the CPU
     batches: list[int]  # that it was made of, by their place in the epoch
@@ -158,7 +158,7 @@ class FirstUpdates:
 
 
 class Epoch(ABC):
-    "One of `dl`, from which any of its batches can be had again, alone or as one."
+    "One epoch of `dl`, from which any batches can be had again, alone or as one large batch."
 
     def __init__(self, dl: Any, sizes: list[int] | None, ignore_index: int) -> None:
         self.dl, self.sizes = dl, sizes  # of the batches, if the loader tells them
@@ -168,14 +168,14 @@ class Epoch(ABC):
 
     @abstractmethod
     def _make(self, indices: Sequence[int]) -> Any:
-        "The batch with the samples of all these."
+        "Return one batch with the samples of the batches at these `indices`."
 
     @abstractmethod
     def in_pieces(self, indices: Sequence[int], size: int) -> list[Any]:
-        "The same samples in batches of another `size`."
+        "Return the samples of the batches at these `indices`, in batches of another `size`."
 
     def has(self, index: int) -> bool:
-        "A stream may be shorter than it says."
+        "Return whether there is a batch at `index`. A stream may be shorter than it says."
         return index < len(self.sizes or ())
 
     def batch(self, indices: Sequence[int]) -> Any:
@@ -184,7 +184,7 @@ class Epoch(ABC):
         return map_tensors(torch.clone, self._made[key])  # a callback or the model may change it in place
 
     def in_other_order(self, batch: Any, seed: int) -> Any:
-        "As it is, unless every part has a row for each sample."
+        "Return `batch` with its samples shuffled, if every part of it has a row for each sample."
         whole = loaded(batch)
         if not whole.is_plain:
             return batch
@@ -198,7 +198,7 @@ class Epoch(ABC):
         return loaded(self.batch([index]), self.sizes[index] if self.sizes else None)
 
     def _joined(self, indices: Sequence[int]) -> Any:
-        "Without a collator's help."
+        "Return the batches at these `indices` side by side, padded on the right if they differ in length."
         batches = list(map(self._read, indices))
         try:
             whole = join_batches(batches)
@@ -275,7 +275,7 @@ class _Taped(Epoch):
 
 
 def epoch_of(dl: Any, ignore_index: int) -> Epoch:
-    "This moves the random state, and a torch loader's generator."
+    "Return an epoch of `dl`. This moves the random state, and a torch loader's generator."
     if collator := collator_of(dl):
         return _Collated(dl, collator, ignore_index)
     return _Taped(dl.new() if isinstance(dl, DataLoader) else dl, ignore_index)

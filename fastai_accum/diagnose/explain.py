@@ -20,7 +20,7 @@ _BATCHES_OF_GROWTH = 3
 
 
 def _graphs_in(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    "The graphs held in `value`, each with the expression that reaches it."
+    "Yield the graphs held in `value`, each with the expression that reaches it."
     if isinstance(value, Tensor):
         if value.grad_fn is not None:
             yield name, value.grad_fn
@@ -49,7 +49,7 @@ def _held_graphs(learn: Learner) -> dict[str, Any]:
 
 
 class _Search:
-    "What held a graph as each batch began."
+    "Notes which attributes hold a graph as each batch begins."
 
     def __init__(self, learn: Learner, warnings: Warnings) -> None:
         self.learn, self.warnings = learn, warnings

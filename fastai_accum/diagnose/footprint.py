@@ -102,7 +102,7 @@ class Footprint:
             }
 
     def _count_update(self) -> None:
-        "Not in `_step`, which `StepInBackward` calls for each block."
+        "Count an update. `_step` cannot, since `StepInBackward` calls it for each block."
         self._updates_left -= 1
         if not self._updates_left:
             raise CancelFitException

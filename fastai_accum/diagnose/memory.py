@@ -90,7 +90,7 @@ _MOST_ROWS = 16
 
 
 def _by_module(model: nn.Module, footprint: Footprint) -> dict[str, tuple[int, int, int, int]]:
-    "Rows for the model's parts, opening up the largest for as long as the table stays short."
+    "Return rows for the model's parts, opening up the largest for as long as the table stays short."
     own: dict[str, Counter[int]] = {}
     counted: set[nn.Parameter] = set()
     for name, module in model.named_modules():

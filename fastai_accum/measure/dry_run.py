@@ -50,7 +50,7 @@ _LEFT_OUT = (*PER_UPDATE, "DistributedTrainer", "NonNativeMixedPrecision")
 
 
 def gradient_callbacks(learn: Learner) -> list[Callback]:
-    "The learner's callbacks, less those that count updates, log, save or distribute."
+    "Return the learner's callbacks, less those that count updates, log, save or distribute."
 
     def matters(callback: Callback) -> bool:
         is_fetched = not getattr(callback, "remove_on_fetch", False)
@@ -63,7 +63,7 @@ def gradient_callbacks(learn: Learner) -> list[Callback]:
 
 
 def followers(learn: Learner) -> list[Callback]:
-    "The user's other callbacks that act after a batch or a step, and so may shape the next one."
+    "Return the user's other callbacks that act after a batch or a step, and so may shape the next one."
     handlers = [handler for event in ("after_step", "after_batch") for handler in Events(learn).handlers(event)]
     shaping = gradient_callbacks(learn)
     found = [each.callback for each in handlers if each.is_users and not each.is_per_update]
@@ -73,7 +73,7 @@ def followers(learn: Learner) -> list[Callback]:
 
 
 def with_own_state(original: Any) -> Any:
-    "A shallow copy, with its own containers and small tensors."
+    "Return a shallow copy of `original` that has its own containers and small tensors."
 
     def own(value: Any) -> Any:
         is_small = (
@@ -89,7 +89,7 @@ def with_own_state(original: Any) -> Any:
 
 
 def held_modules(learn: Learner, callbacks: Iterable[Callback]) -> list[nn.Module]:
-    "The model, and those of the loss and the `callbacks`."
+    "Return the model, and the modules that the loss and the `callbacks` hold."
     held = [value for each in callbacks if not isinstance(each, WindowCallback) for value in vars(each).values()]
     return [
         learn.model,
@@ -114,7 +114,7 @@ def _copy_callback(callback: Callback) -> Callback:
 
 @contextmanager
 def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
-    "The learner's parameters without their gradients."
+    "Yield the learner's parameters without their gradients, which are put back afterwards."
     modules = [learn.model, *loss_modules(learn.loss_func)]
     parameters = list(
         dict.fromkeys(
@@ -146,7 +146,7 @@ def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
 
 @contextmanager
 def same_shuffle_afterwards(dl: Any) -> Iterator[None]:
-    "For a torch loader with a generator of its own."
+    "Put back the state of a torch loader's own generator when the block ends."
     generators = [getattr(owner, "generator", None) for owner in (dl, getattr(dl, "sampler", None))]
     seeds = [(generator, generator.get_state()) for generator in generators if isinstance(generator, torch.Generator)]
     try:
@@ -239,7 +239,7 @@ class DryRun:
         vars(self.twin).update({name: partial(method, self.twin) for name, method in methods.items()})
 
     def fit(self, epochs: int = 1, cbs: Callback | None = None) -> None:
-        "Without validation, until something raises `StageOver` or cancels the fit."
+        "Train without validating, until something raises `StageOver` or cancels the fit."
         with suppress(StageOver):
             self.twin.fit(epochs, cbs=cbs)
 
@@ -264,7 +264,7 @@ NO_BATCH = "The training loader yields no batch. With drop_last, the batch size 
 
 
 def first_batch(learn: Learner) -> Any:
-    "A training batch, taken without moving the loader's shuffle or the random state."
+    "Return a training batch, without moving the loader's shuffle or the random state."
     with DryRun(learn, []) as run:
         for batch in run.twin.dls.train:
             return batch
@@ -281,7 +281,7 @@ class Collator(NamedTuple):
 
 
 def collator_of(dl: Any) -> Collator | None:
-    "None for a list of batches, a stream, or a loader with a way of its own."
+    "Return the steps of `dl`, or None for a list of batches, a stream, or a loader with a way of its own."
     iterate = getattr(type(dl), "__iter__", None)
     if iterate is DataLoader.__iter__ and (size := batch_size(dl)) and dl.indexed:
         dl = (dl.dl if is_a(dl, "DistributedDL") else dl).new()
@@ -299,7 +299,7 @@ def collator_of(dl: Any) -> Collator | None:
 
 
 def collated(collator: Collator, items: list[Any]) -> tuple[Any, bool]:
-    "A batch of `items`, and whether making it drew random numbers that could not be made equal."
+    "Return a batch of `items`, and whether making it drew random numbers that could not be made equal."
     random_state = RandomState()
     with EqualNoise():
         return collator.transform(collator.collate(copy.deepcopy(items))), random_state.has_moved()

@@ -1,4 +1,4 @@
-"""Weights, gradients, optimizer state and the batch"""
+"""Count what a fit holds besides activations: weights, gradients, optimizer state and the batch"""
 
 import gc
 import math
@@ -29,12 +29,12 @@ from fastai_accum.utils.torch_private import local_part
 
 
 def optimizer_tensors(opt: Any) -> list[Tensor]:
-    "The state of a fastai optimizer, or of the torch one that it wraps."
+    "Return the state of a fastai optimizer, or of the torch one that it wraps."
     return [] if opt is None else tensors_in(opt.state_dict())
 
 
 def usable_memory(learn: Learner) -> int:
-    "What the learner holds on its device and what is free there, less a margin for a fragmented heap."
+    "Return what the learner holds on its device and what is free there, less a margin for a fragmented heap."
     device = training_device(learn)
     parameters = list(learn.model.parameters())
     held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(learn.opt)]
@@ -44,7 +44,7 @@ def usable_memory(learn: Learner) -> int:
 
 
 class OptimizerCost(NamedTuple):
-    "In bytes for each byte of parameters."
+    "What an optimizer takes, in bytes for each byte of parameters."
 
     state: float
     for_largest: float  # temporaries of a step that takes the parameters one by one
@@ -78,7 +78,7 @@ def _state_of_shape(opt_func: Any, shape: tuple[int, ...], dtype: torch.dtype, d
 
 
 def optimizer_state(learn: Learner, opt_func: Any) -> float:
-    "In bytes for each byte of the parameters that train."
+    "Return the bytes of state that `opt_func` keeps for each byte of the parameters that train."
     sizes, device = Counter[tuple[tuple[int, ...], torch.dtype]](), device_of(learn.model)
     for each in learn.model.parameters():
         if each.requires_grad and not is_lazy(each) and each.numel():
@@ -91,7 +91,7 @@ def optimizer_state(learn: Learner, opt_func: Any) -> float:
 
 
 def optimizer_cost(learn: Learner) -> OptimizerCost:
-    "Found by steps on stand-ins."
+    "Return what the learner's optimizer takes, as steps on small stand-ins for the weights show."
     device = device_of(learn.model)
 
     with may_fail(even_for_memory=True):
@@ -103,7 +103,7 @@ def optimizer_cost(learn: Learner) -> OptimizerCost:
 
 
 def bucket_bytes(learn: Learner) -> int:
-    "The copy of the gradients that `DistributedDataParallel` holds, or will hold."
+    "Return the size of the copy of the gradients that `DistributedDataParallel` holds, or will hold."
     is_distributed = find_wrapper(learn.model) is not None or distributed_trainer(learn) is not None
     return is_distributed * bytes_in(parameter for parameter in learn.model.parameters() if parameter.requires_grad)
 
@@ -118,7 +118,7 @@ class LoadingCost(NamedTuple):
 
 
 def measure_loading(load: Callable[[], Any], device: torch.device) -> tuple[Any, LoadingCost]:
-    "`load` returns the batch first, and then what the loader would keep."
+    "Return the batch that `load` makes, and its cost. `load` returns the batch, and then what the loader would keep."
     gc.collect(1)
     with measure_memory(device) as usage:
         batch, *_kept = load()
@@ -128,7 +128,7 @@ def measure_loading(load: Callable[[], Any], device: torch.device) -> tuple[Any,
 
 
 def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
-    "Found on two samples. For a loader that cannot give those, it is the batch alone."
+    "Return what `dl` takes to load two samples. If it cannot give those, only the batch itself counts."
     with leaving_no_trace(), may_fail(even_for_memory=True):
         collator = collator_of(dl)
         assert collator is not None
@@ -141,11 +141,12 @@ def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
     return LoadingCost()
 
 
+_UNSEEN = 2**15  # bytes. The copies of torch's random state are made where the meter cannot see them
 STEPPING, LOADING = "the optimizer's step", "loading a batch"
 
 
 class HeldMemory:
-    "Of a learner that trains or validates. `loading` tells what its loader takes."
+    "The memory that a learner holds between its batches. `loading` tells what its loader takes."
 
     def __init__(self, learn: Learner, loading: LoadingCost, user: Learner | None = None) -> None:
         self.learn, self.device = learn, device_of(learn.model)
@@ -157,27 +158,28 @@ class HeldMemory:
         return [parameter for parameter in dict.fromkeys(listed) if not is_lazy(parameter)]
 
     def missing_gradients(self) -> list[Tensor]:
-        "The parameters whose gradient the next backward pass will make, and keep."
+        "Return the parameters whose gradient the next backward pass will make, and keep."
         return [] if any(getattr(each, "_frees_gradients", False) for each in self.learn.cbs) else self._to_train()
 
     def _to_train(self) -> list[Tensor]:
         return [each for each in self._parameters() if self.learn.training and each.requires_grad and each.grad is None]
 
     def _stepped(self) -> list[Tensor]:
-        "fastai's step moves every parameter that has a gradient tensor, frozen or not."
+        "Return the parameters that fastai's step will move: all that have a gradient tensor, frozen or not."
         return [*(each for each in self._parameters() if each.grad is not None), *self._to_train()]
 
     def present(self) -> int:
-        "Weights, gradients and optimizer state as they are now. Buffers count twice, since a redo needs their copy."
+        "Return the bytes of weights, gradients and optimizer state. Buffers count twice, since a second try needs a copy."
         parameters = self._parameters()
         held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(self._user.opt)]
         held += [scale for each in parameters if not each.is_floating_point() for scale in scales_of(each)]
         buffers = [buffer for buffer in self.learn.model.buffers() if not is_lazy(buffer)]
         for_others = bucket_bytes(self._user) + gathered_bytes(self.learn.model)
-        return bytes_in(held, self.device) + 2 * bytes_in(buffers, self.device) + for_others
+        unseen = _UNSEEN * (self.device.type == "cpu")
+        return bytes_in(held, self.device) + 2 * bytes_in(buffers, self.device) + for_others + unseen
 
     def resident(self) -> int:
-        "The same after the next step."
+        "Return the bytes of weights, gradients and optimizer state after the next step."
         state = math.ceil(self._optimizer.state * bytes_in(self._stepped(), self.device))
         to_come = max(0, state - bytes_in(optimizer_tensors(self._user.opt), self.device))
         return self.present() + bytes_in(self.missing_gradients(), self.device) + to_come
@@ -189,18 +191,18 @@ class HeldMemory:
         return sum(size for key, (size, *_) in list(usage.alive.items()) if key not in gradients)
 
     def collect_garbage(self) -> None:
-        "Call before and after loading. What is young is quick to collect, and would else pile up over several batches."
+        "Free what the loader's transforms have left in reference cycles, which would pile up over several batches."
         if self.loading.leaves_garbage:
             gc.collect(1)
 
     def batch(self, batch: Batch) -> int:
-        "With what the loader keeps for it, and what callbacks have replaced."
+        "Return the bytes of `batch`, with what the loader keeps for it, and the batch before, which `enumerate` holds."
         # fastai's GAN keeps the latest batch that it has generated, on the CPU.
         generated = self.device.type == "cpu" and any(is_a(each, "GANTrainer") for each in self.learn.cbs)
-        return math.ceil(batch.nbytes * (1 + generated + self.loading.kept))
+        return math.ceil(batch.nbytes * (2 + generated + self.loading.kept))
 
     def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
-        "The peaks that come after the work on `batch`, while the learner still holds that and a `prediction`."
+        "Return the peaks that follow the work on `batch`, while the learner still holds that and a `prediction`."
         held, cost = self.resident() + self.batch(batch) + prediction, self._optimizer
         sizes = [bytes_in([parameter], self.device) for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)

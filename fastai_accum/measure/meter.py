@@ -1,6 +1,5 @@
 """Measure the memory of tensors, and stop an operation that would take too much"""
 
-import functools
 import math
 import weakref
 from collections import Counter
@@ -8,7 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,43 +29,49 @@ from fastai_accum.utils.torch_private import (
 from fastai_accum.utils.trials import IN_TRIAL
 
 
-class _Layout(NamedTuple):
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-
-
-def _described(value: Any) -> Any:
-    "An argument, in a form that can be hashed and holds no memory."
-    if isinstance(value, Tensor):
-        return _Layout(value.shape, value.stride(), value.dtype)
-    if isinstance(value, list | tuple):
-        return tuple(map(_described, value))
-    return "meta" if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
+def _described(values: Iterable[Any]) -> tuple[Any, ...]:
+    "Return an operation's arguments in a form that can be hashed, and holds no memory."
+    return tuple(
+        [
+            ((each.shape, each.stride(), each.dtype, each.is_cpu) if each.layout == torch.strided else None)
+            if isinstance(each, Tensor)
+            else _described(each)
+            if isinstance(each, list)
+            else each
+            for each in values
+        ]
+    )
 
 
 def _on_meta(value: Any) -> Any:
-    if isinstance(value, _Layout):
-        return torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
-    return list(map(_on_meta, value)) if isinstance(value, tuple) else value
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    if isinstance(value, list | tuple):
+        return list(map(_on_meta, value))
+    return "meta" if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
 
 
-@functools.lru_cache(maxsize=4096)
-def _results_on_meta(operation: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    with may_fail(even_for_memory=True):  # the size depends on the values
-        results = operands([operation(*(given := _on_meta(args)), **dict(_on_meta(kwargs)))])
-        shared = [tensor.untyped_storage() for tensor in operands(given)]  # `_unsafe_view` is not declared a view
-        return [each for each in results if not any(each.untyped_storage() is storage for storage in shared)]
-    return []
+def _new_tensors(result: Any, inputs: Iterable[Any], kind: str) -> list[Tensor]:
+    "Return the tensors in `result` that have memory of their own, on this `kind` of device."
+    given = {id(each.untyped_storage()) for each in operands(inputs)}  # `_unsafe_view` is not declared a view
+    return [
+        each
+        for each in operands([result])
+        if each.device.type == kind and not isinstance(each, Deferred) and id(each.untyped_storage()) not in given
+    ]
 
 
-def coming_results(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device) -> list[Tensor]:
-    "Meta tensors like those that the call would make on `device`. Empty where that cannot be told."
-    places = [kwargs["device"]] if kwargs.get("device") else [tensor.device for tensor in operands(args)]
-    if only_makes_tensors(operation) and any(place.type == device.type for place in places):
-        with suppress(RuntimeError, TypeError):  # an argument has no strides, or no hash
-            return _results_on_meta(operation, _described(args), _described(tuple(kwargs.items())))
-    return []
+def _foreseen(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, room: float) -> int:
+    "Return the bytes that a call is about to take on `device`. It is 0 if that is unknown, or plainly less than `room`."
+    tensors = operands(args)
+    places = [kwargs["device"]] if kwargs.get("device") else [tensor.device for tensor in tensors]
+    with may_fail(even_for_memory=True):  # the size may depend on the values
+        is_small = torch.Tag.pointwise in operation.tags and 16 * torch.broadcast_tensors(*tensors)[0].numel() < room
+        if not is_small and any(place.type == device.type for place in places):
+            result = operation(*(given := _on_meta(args)), **{name: _on_meta(each) for name, each in kwargs.items()})
+            made = _new_tensors(result, given, "meta")
+            return sum(each.nbytes for each in made) + _scratch_bytes(operation, args, made, device)
+    return 0
 
 
 def _blocked_bytes(tensor: Tensor) -> int:
@@ -117,9 +122,9 @@ def _copied_bytes(operation: Any, args: Sequence[Any]) -> int:
     return sum(each.nbytes for each in strided if not each.is_contiguous(memory_format=torch.channels_last))
 
 
-def scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor]) -> int:
-    "About the most that a CPU's kernel holds beside its `results`."
-    if not only_makes_tensors(operation):
+def _scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor], device: torch.device) -> int:
+    "Return about the most that a CPU's kernel holds beside its `results`. Other devices count that themselves."
+    if device.type != "cpu" or not results:
         return 0
     own = 0
     if operation is _aten.convolution.default:
@@ -130,7 +135,13 @@ def scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor]) ->
     elif operation is _aten.native_batch_norm_backward.default:
         own = args[0].nbytes
     elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
-        own = sum(tensor.nbytes for tensor in operands([*args, *results])) // 2
+        # Without a graph, the four gates are scratch space too.
+        gates = 4 * results[0].nbytes * (operation is _aten.mkldnn_rnn_layer.default and len(results) < 4)
+        own = (
+            sum(each.nbytes for each in operands([*args, *results])) // 4
+            + 2 * (args[1].nbytes + args[2].nbytes)
+            + gates
+        )
     return own + _copied_bytes(operation, args)
 
 
@@ -148,33 +159,35 @@ class Usage:
     owner: Any = None
     peak_phase: str = "loading"
     timeline: list[tuple[str, int]] = field(default_factory=list)
-    by_operation: dict[Hashable, int] = field(default_factory=dict)  # the most that was held during each kind
+    by_operation: dict[tuple[Any, str], int] = field(default_factory=dict)  # the most that was held during each kind
     alive: dict[int, tuple[int, str, Any, Any]] = field(default_factory=dict)
 
     def held_from(self, phase: str) -> Counter[Any]:
-        "The bytes that were allocated in `phase` and are still held, by owner."
+        "Return the bytes that were allocated in `phase` and are still held, by owner."
         held: Counter[Any] = Counter()
         for size, made_in, owner, _ in list(self.alive.values()):
             held[owner] += size * (made_in == phase)
         return held
 
 
-def _storages(tensors: list[Tensor], device: torch.device) -> dict[int, torch.UntypedStorage]:
-    storages = [
-        Tensor.untyped_storage(tensor)
-        for tensor in tensors
-        if tensor.device.type == device.type and not isinstance(tensor, Deferred)
-    ]
-    return {id(storage): storage for storage in storages}
+_CALLS: dict[
+    Hashable, tuple[int, int]
+] = {}  # the bytes of the results and of the scratch space, of calls that have run
+_MOST_CALLS = 2**14
 
 
 class _StorageCounter(TorchDispatchMode):
+    "Sees every operation of a fit under a budget, so a call that has run before takes a short path."
+
     def __init__(self, usage: Usage, device: torch.device, in_detail: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.usage, self.device, self.in_detail = usage, device, in_detail
+        self._setting = device.type, torch.get_num_threads()
 
-    def _follow(self, key: int, storage: torch.UntypedStorage) -> None:
-        usage, size = self.usage, storage.nbytes()
+    def _follow(self, storage: torch.UntypedStorage) -> int:
+        usage, key, size = self.usage, id(storage), storage.nbytes()
+        if key in usage.alive:
+            return 0
 
         def release(_: Any) -> None:
             usage.current -= size
@@ -182,45 +195,61 @@ class _StorageCounter(TorchDispatchMode):
 
         usage.alive[key] = size, usage.phase, usage.owner, weakref.ref(storage, release)
         usage.current += size
-
-    def _with_scratch(self, func: Any, args: Any, results: list[Tensor]) -> int:
-        return self.usage.current + (scratch_bytes(func, args, results) if self.device.type == "cpu" else 0)
+        return size
 
     def _allow(self, size: int) -> None:
         if size > self.usage.ceiling:
             raise OverBudget(f"Out of memory: this needs {show_bytes(size)}, and the budget leaves less.")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        usage, kwargs = self.usage, kwargs or {}
-        if any(issubclass(cls, Deferred) for cls in types):  # it takes no memory, and what it computes comes here again
+        if types and any(issubclass(cls, Deferred) for cls in types):  # what it computes comes here again
             return NotImplemented
-        if usage.is_paused or getattr(func, "is_view", False) or (types and any(map(is_sharded, operands(args)))):
-            return func(*args, **kwargs)
-        usage.has_convolved |= func is _aten.convolution.default
         with DisableTorchFunction():
-            if self.usage.ceiling < math.inf and (coming := coming_results(func, args, kwargs, self.device)):
-                self._allow(self._with_scratch(func, args, coming) + sum(tensor.nbytes for tensor in coming))
-            kernel = python_kernel(func, operands(args)) if self.device.type == "cpu" else None
+            if self.usage.is_paused or getattr(func, "is_view", 0) or (types and any(map(is_sharded, operands(args)))):
+                return func(*args, **kwargs or {})
+            return self._counted(func, args, kwargs or {})
+
+    def _counted(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        usage, key, known, kernel = self.usage, None, None, None
+        usage.has_convolved |= func is _aten.convolution.default
+        if only_makes_tensors(func):
+            with suppress(RuntimeError, TypeError):  # an argument has no strides, or no hash
+                known = _CALLS.get(call := (func, self._setting, _described(args), _described(kwargs.values())))
+                key = call
+            if (room := usage.ceiling - usage.current) < math.inf:
+                self._allow(usage.current + (sum(known) if known else _foreseen(func, args, kwargs, self.device, room)))
+        else:
+            kernel = python_kernel(func, operands(args))
         with self if kernel else nullcontext():  # its scratch space is made of tensors
             result = (kernel or func)(*args, **kwargs)
-        with DisableTorchFunction():
-            inputs, results = _storages(operands([*args, *kwargs.values()]), self.device), operands([result])
-            made = _storages(results, self.device)
-            if new := [key for key in made if key not in inputs and key not in usage.alive]:
-                for key in new:
-                    self._follow(key, made[key])
-                if (held := self._with_scratch(func, args, results)) > usage.peak:
-                    usage.peak, usage.peak_phase = held, usage.phase
-                if self.in_detail:
-                    usage.timeline.append((usage.phase, held))
-                    kind = func, IN_TRIAL.get() is None
-                    usage.by_operation[kind] = max(held, usage.by_operation.get(kind, 0))
-                self._allow(held)
+        if known and known[0] and type(result) is Tensor and result.layout == torch.strided:
+            made = [result]
+        else:
+            is_in_place = args and result is args[0]
+            made = [] if is_in_place else _new_tensors(result, [*args, *kwargs.values()], self.device.type)
+        size = sum([self._follow(each.untyped_storage()) for each in made])
+        if key and not known:
+            if len(_CALLS) >= _MOST_CALLS:
+                _CALLS.clear()
+            known = _CALLS[key] = size, _scratch_bytes(func, args, made, self.device)
+        if size:
+            self._note(func, usage.current + (known[1] if known else 0))
         return result
+
+    def _note(self, func: Any, held: int) -> None:
+        usage = self.usage
+        if held > usage.peak:
+            usage.peak, usage.peak_phase = held, usage.phase
+        if self.in_detail:
+            usage.timeline.append((usage.phase, held))
+            test = "tested with a graph" if torch.is_grad_enabled() else "tested"
+            kind = func, "run" if IN_TRIAL.get() is None else test
+            usage.by_operation[kind] = max(held, usage.by_operation.get(kind, 0))
+        self._allow(held)
 
 
 def note_freed(tensors: Iterable[Tensor]) -> None:
-    "These are about to be freed. A measurement that began after they were made would not see that."
+    "Tell the running meters that these `tensors`, which may be older than they are, are about to be freed."
     counters = [each for each in dispatch_modes() if isinstance(each, _StorageCounter)]
     for counter, tensor in product(counters, tensors):
         if id(tensor.untyped_storage()) not in counter.usage.alive:

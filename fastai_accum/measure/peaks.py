@@ -1,4 +1,4 @@
-"""What a fit would need, found within the budget and without a step"""
+"""Find what a fit would need, within the budget and without a step"""
 
 import math
 from bisect import bisect_right
@@ -16,9 +16,9 @@ from fastai_accum.batch.rows import loaded
 from fastai_accum.measure.dry_run import DryRun, StageOver
 from fastai_accum.measure.held import HeldMemory, LoadingCost
 from fastai_accum.measure.meter import Usage, measure_memory
-from fastai_accum.utils.attributes import requiring_grad
+from fastai_accum.utils.attributes import requiring_grad, swapped
 from fastai_accum.utils.classes import is_a
-from fastai_accum.utils.errors import unless_out_of_memory
+from fastai_accum.utils.errors import OverBudget, unless_out_of_memory
 from fastai_accum.utils.fastai_private import stock
 from fastai_accum.utils.sizes import bytes_in
 
@@ -26,7 +26,7 @@ MARGIN = 1.02  # for the scratch space and the small tensors that the meter does
 
 
 def timeline_of(usage: Usage, held: float) -> list[float]:
-    "With the margin, and on top of what was `held` already."
+    "Return the bytes at each allocation, with the margin, on top of what was `held` already."
     return [held + MARGIN * size for size in (*(size for _, size in usage.timeline), usage.peak)]
 
 
@@ -45,30 +45,43 @@ class PeakMemory:
         self.learn, self._budget, self._batch, self._loading = learn, budget, loaded(batches[0]), loading
         self.peaks: dict[Hashable, float] = {}  # by the kind of operation; infinite for a run that was stopped
         self.timeline: list[float] = []
-        with DryRun(learn, callbacks, batches, lends_gradients=True) as run:
+        start = Callback(before_batch=lambda _: self._begin())
+        start.order = -math.inf
+        with DryRun(learn, [*callbacks, start], batches, lends_gradients=True) as run:
             run.replace({"all_batches": self._measure})
             run.train() if trains else run.validate(batches)
         self.warnings = set(run.warnings.given)
+        del self._memory, self._batch  # this object is in a reference cycle
 
     @property
     def peak(self) -> float:
         return max(self.peaks.values())
 
+    def _begin(self) -> None:
+        "Count what is held, and set the ceiling. This waits for the first batch, as a callback may freeze layers until then."
+        if not self._held:
+            memory, batch = self._memory, self._memory.batch(self._batch)
+            present = memory.present() + bytes_in(missing := memory.missing_gradients()) + batch
+            self._held, self._usage.ceiling = memory.resident() + batch, (self._budget - present) / MARGIN
+            if present >= self._budget:
+                raise OverBudget("Out of memory before the first batch.")
+            with swapped(self._usage, is_paused=True):
+                for parameter in missing:  # all but a fit's first micro-batch meet the gradients
+                    parameter.grad = torch.zeros_like(parameter)
+
     def _measure(self, twin: Any) -> None:
-        memory, peaks = HeldMemory(twin, self._loading, self.learn), dict[Hashable, float]()
-        held = memory.resident() + memory.batch(self._batch)
-        to_come = held - memory.present() - bytes_in(missing := memory.missing_gradients()) - memory.batch(self._batch)
-        if held - to_come < self._budget:
-            for parameter in missing:  # all but a fit's first micro-batch meet the gradients
-                parameter.grad = torch.zeros_like(parameter)
-            ceiling = (self._budget - held + to_come) / MARGIN
-            with unless_out_of_memory(), measure_memory(memory.device, True, ceiling) as usage:
-                stock(twin, "all_batches")()
-                # The next batch starts with what this one has left, such as its prediction.
-                held += (left := memory.left_by(usage))
-                peaks = {kind: held + MARGIN * size for kind, size in usage.by_operation.items()}
-                peaks |= memory.between_batches(self._batch, left)
-                self.timeline += [*timeline_of(usage, held), *peaks.values()]
+        self._memory = memory = HeldMemory(twin, self._loading, self.learn)
+        peaks: dict[Hashable, float] = {}
+        with unless_out_of_memory(), measure_memory(memory.device, True, self._budget) as usage:
+            self._usage, self._held = usage, 0
+            stock(twin, "all_batches")()
+            # The next batch starts with what this one has left, such as its prediction.
+            held = self._held + (left := memory.left_by(usage))
+            # In training, the model's test leaves out its runs without a graph if there is no room for them.
+            needed = {kind: x for kind, x in usage.by_operation.items() if not (twin.training and kind[1] == "tested")}
+            peaks = {kind: held + MARGIN * size for kind, size in needed.items()}
+            peaks |= memory.between_batches(self._batch, left)
+            self.timeline += [*timeline_of(usage, held), *peaks.values()]
         self.peaks |= {kind: max(peak, self.peaks.get(kind, 0)) for kind, peak in peaks.items()}
         if not peaks:
             self.peaks[None], self.timeline = math.inf, [math.inf]
@@ -76,7 +89,7 @@ class PeakMemory:
 
 
 def parameter_groups(learn: Learner) -> list[list[Tensor]]:
-    "The optimizer's, without making one."
+    "Return the optimizer's groups of parameters, without making an optimizer."
     opt = learn.opt or (None if callable(learn.opt_func) else learn.opt_func)
     groups = list(opt.param_lists if opt else learn.splitter(learn.model))
     groups = [groups] if isinstance(groups[0], Tensor) else groups
@@ -89,7 +102,7 @@ def training_only(learn: Learner, trained: Iterable[Tensor]) -> AbstractContextM
 
 
 def unfrozen(learn: Learner) -> AbstractContextManager[None] | None:
-    "A context with the model as `unfreeze` would leave it. None if that would change nothing."
+    "Return a context with the model as `unfreeze` would leave it, or None if that would change nothing."
     grouped = [each for group in parameter_groups(learn) for each in group if each.is_floating_point()]
     if all(each.requires_grad for each in grouped) or any(is_a(callback, "GANTrainer") for callback in learn.cbs):
         return None
@@ -97,7 +110,7 @@ def unfrozen(learn: Learner) -> AbstractContextManager[None] | None:
 
 
 def ways_to_freeze(learn: Learner) -> dict[str, list[Tensor]]:
-    "What would still train, by the words for it. Empty if nothing more can be frozen."
+    "Return the advice to freeze the model, with the parameters that would still train. It is empty if none can be."
     groups, trained = parameter_groups(learn), [each for each in learn.model.parameters() if each.requires_grad]
     if len(groups) > 1:
         name, kept = "learn.freeze()", {*groups[-1], *(norm_bias_params(learn.model, False) if learn.train_bn else ())}
@@ -116,7 +129,7 @@ Timeline: TypeAlias = Sequence[float]  # the bytes that a run held, at each allo
 
 
 def _reach(runs: dict[int, Timeline], budget: float) -> tuple[float, bool]:
-    "The size at which the two runs nearest to the budget point to it, and whether they agree moment by moment."
+    "Return the size at which the two runs nearest to the budget would reach it, and whether their timelines match."
     small, large = sorted(sorted(runs, key=lambda size: (abs(max(runs[size]) - budget), -size))[:2])
     are_alike = len(runs[small]) == len(runs[large]) > 1
     lines = zip(runs[small], runs[large], strict=True) if are_alike else [(max(runs[small]), max(runs[large]))]
@@ -129,7 +142,7 @@ def largest_fitting(
     budget: float,
     sizes: Sequence[int],  # rising
 ) -> int:  # 0 if none fits
-    "The largest of `sizes` whose run stays within `budget`."
+    "Return the largest of `sizes` whose run stays within `budget`."
     fits, fails, runs = -1, len(sizes), dict[int, Timeline]()  # by their place in `sizes`
     index, probes = max(0, bisect_right(sizes, 2) - 1), 0  # BatchNorm may refuse a single sample
     while fails - fits > 1:

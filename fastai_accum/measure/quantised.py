@@ -1,4 +1,4 @@
-"""Their scales, and loading them"""
+"""Find the scales that a quantised weight keeps, and load them"""
 
 import copy
 from typing import Any
@@ -11,7 +11,7 @@ def _under(name: str, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_with_scales(model: nn.Module, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    "Stands in for `model.load_state_dict`."
+    "Load `state` as `model.load_state_dict` does, with the scales of its quantised weights."
     rest = copy.copy(state)  # with its metadata
     weights: dict[str, Any] = dict(model.named_parameters(remove_duplicate=False))
     for name, weight in weights.items():
@@ -25,7 +25,7 @@ def load_with_scales(model: nn.Module, state: dict[str, Any], *args: Any, **kwar
 
 
 def scales_of(value: Any, depth: int = 3) -> list[Tensor]:
-    "The tensors that a quantised weight keeps beside its values."
+    "Return the tensors that a quantised weight keeps beside its values."
     is_plain = type(value) is nn.Parameter or isinstance(value, nn.Module) or not depth
     held = [] if is_plain else list(getattr(value, "__dict__", {}).values())
     own = [each for each in held if isinstance(each, Tensor) and each.is_floating_point()]

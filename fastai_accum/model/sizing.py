@@ -11,6 +11,7 @@ class Sizing:
     "Says how many samples go through the model at once. This base class keeps to one `size`, and a budget does not."
 
     may_shrink = False  # whether running out of memory leads to a smaller size
+    is_tight = False  # whether that is likely enough to prepare for
     scale = 1.0  # in a dry run on a few samples, how many times as large the real batch is
 
     def __init__(self, size: int | None) -> None:

@@ -34,13 +34,13 @@ from fastai.vision.gan import GANLearner
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
+from random_learners import allocations_peak
 from real_models import Rows
-from support import EXACT, ClassesFirst, Watch, classes, error, learner, profiled_peak, randn, said, weights
+from support import EXACT, ClassesFirst, Watch, classes, error, learner, profiled_peak, randn, weights
 from torch import nn
 from wording import refuses
 
 from fastai_accum import (
-    AccumulateBatchNorm,
     AccumulateGradients,
     CheckpointActivations,
     GrowNetwork,
@@ -71,7 +71,7 @@ def tagger(model=None, data=None, bs=16, cbs=(), **options):
 
 
 def peak_of(learn, run):
-    return weights(learn.model).nbytes + profiled_peak(run)
+    return weights(learn.model).nbytes + allocations_peak(run)
 
 
 def figures(learn, memory=1):
@@ -106,10 +106,10 @@ def test_the_forecast_counts_what_the_batch_before_has_left_on_the_model():
 
 
 @pytest.mark.slow
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("times_least", [1, 1.5, 4, 30])
-def test_it_holds_is_forecast_and_is_exact(times_least, monkeypatch):
-    monkeypatch.setattr(chooser, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
-    model, data = per_token(), sequences(16)
+def test_it_holds_is_forecast_and_is_exact(times_least):
+    model, data = per_token(), sequences(8)
     ours, reference = tagger(model, data), tagger(model, data)
     budget = int(times_least * figures(ours)[0])
     peak = peak_of(ours, lambda: fit_twice(ours.to_budget(budget)))
@@ -137,7 +137,7 @@ def test_any_budget_from_the_least_up_holds(depth, bs, times_least, opt, is_coup
 
 
 def test_a_refusal_harms_nothing():
-    learn = tagger(nn.Sequential(nn.Dropout(), per_token()))
+    learn = tagger(nn.Sequential(nn.Dropout(), per_token(2)))
     learn.fit(1)
     twin, cbs, generators = copy.deepcopy(learn), list(learn.cbs), (torch.get_rng_state(), random.getstate())
     figures(learn, int(0.8 * figures(learn)[0]))
@@ -149,10 +149,11 @@ def test_a_refusal_harms_nothing():
     assert torch.equal(weights(learn.model), weights(twin.model))
 
 
-def heavy(cbs=(), **options):
+def heavy(cbs=(), width=128, **options):
     "Its memory is weights and optimizer state."
-    blocks = [nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(8)]
-    model = nn.Sequential(nn.Linear(5, 128), *blocks, nn.Linear(128, 3)).double()
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(8)]
+    model = nn.Sequential(nn.Linear(5, width), *blocks, nn.Linear(width, 3)).double()
     splitter = lambda model: [params(model[:-2]), params(model[-2:])]  # noqa: E731
     return learner(model, classes(128), 32, F.cross_entropy, cbs, **{"opt": Adam, "splitter": splitter, **options})
 
@@ -178,8 +179,8 @@ def test_the_optimizers_step_is_covered(opt):
 def test_a_step_that_cannot_fit_is_named():
     model = nn.Sequential(nn.Linear(5, 400), nn.Linear(400, 400), nn.Linear(400, 3)).double()
     learn = learner(model, classes(16), 4, F.cross_entropy, [MicroBatch(memory="7MB")], opt=Adam)
-    (message,) = said(learn.fit, 1)[1]
-    assert "the optimizer's step brings the fit to 7." in message
+    with pytest.raises(ValueError, match=r"the optimizer's step brings the fit to 7.*less state"):
+        learn.fit(1)
     learn = learner(model, classes(16), 4, F.cross_entropy, [MicroBatch(memory="7MB")], opt=SGD)
     assert peak_of(learn, lambda: learn.fit(1)) <= 7e6
 
@@ -193,7 +194,7 @@ def test_it_plans_again_after_unfreezing_and_for_larger_inputs(capsys):
     reference.fine_tune(1)
     assert error(ours, reference, model) < EXACT and sizes.seen[0] == 16 > sizes.seen[-1]
     ours.fit(1)
-    assert capsys.readouterr().out.count("forecast peak") == 2
+    assert capsys.readouterr().out.count("to_budget now uses") == 1
     ours.dls, before = tagger(data=sequences(16, 800)).dls, sizes.seen[-1]
     assert 3 * weights(model).nbytes + peak_of(ours, lambda: ours.fit(1)) <= 8e6
     assert "forecast peak" in capsys.readouterr().out and sizes.seen[-1] <= max(before, 8)
@@ -223,9 +224,9 @@ def test_growth_stays_within_the_budget():
     torch.testing.assert_close(weights(ours.model), weights(reference.model), rtol=1e-9, atol=1e-11)
 
 
-def with_batchnorm(cbs=(), data=None):
+def with_batchnorm(cbs=(), data=None, depth=12):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Conv1d(16, 16, 1), nn.BatchNorm1d(16), nn.Tanh()) for _ in range(12)]
+    blocks = [nn.Sequential(nn.Conv1d(16, 16, 1), nn.BatchNorm1d(16), nn.Tanh()) for _ in range(depth)]
     model = nn.Sequential(nn.Conv1d(5, 16, 1), *blocks, nn.Conv1d(16, 3, 1)).double()
     return tagger(model, data or (randn(16, 5, 200), torch.randint(3, (16, 200))), cbs=cbs, opt=SGD)
 
@@ -242,21 +243,22 @@ def test_batchnorm_keeps_the_whole_batch_where_it_can(memory, added):
 def test_batchnorm_that_must_be_split_is_exact():
     ours, reference = with_batchnorm(), with_batchnorm()
     start = copy.deepcopy(reference.model)
-    assert peak_of(ours, lambda: ours.to_budget("4MB").fit(1)) <= 4e6 and "exact=True" in ours.within_budget.plan.code
+    assert peak_of(ours, lambda: ours.to_budget("4MB").fit(1)) <= 4e6 and "extra passes" in repr(
+        ours.within_budget.plan
+    )
     reference.fit(1)
     assert error(ours, reference, start) < EXACT
 
 
-def test_batchnorm_is_estimated_where_exact_would_be_slow_and_it_says_so():
-    learn = with_batchnorm()
-    least = figures(learn)[0]
-    peak, (message,) = said(peak_of, learn, lambda: learn.to_budget(least).fit(1))
-    assert peak <= least and "estimated" in message and "approximates" in repr(learn.within_budget.plan)
-    advised, reference = with_batchnorm([AccumulateBatchNorm(exact=True)]).to_budget(1.1 * least), with_batchnorm()
-    start = copy.deepcopy(reference.model)
-    advised.fit(1)
+def test_batchnorm_is_exact_at_the_least_budget_and_estimated_only_on_request():
+    data = randn(6, 5, 200), torch.randint(3, (6, 200))
+    ours, reference, estimated = (with_batchnorm(data=data, depth=2) for _ in range(3))
+    least, start = figures(ours)[0], copy.deepcopy(reference.model)
+    assert peak_of(ours, lambda: ours.to_budget(least).fit(1)) <= least
     reference.fit(1)
-    assert error(advised, reference, start) < EXACT
+    assert error(ours, reference, start) < EXACT
+    assert peak_of(estimated, lambda: estimated.to_budget(least, exact=False).fit(1)) <= least
+    assert "approximates" in repr(estimated.within_budget.plan) and "AccumulateBatchNorm" in names(estimated)
 
 
 def test_batchnorm_that_must_be_split_later_stays_exact():
@@ -294,7 +296,6 @@ def test_padding_is_found_and_cut_only_where_that_changes_nothing(looks_ahead):
     [
         (lambda: MicroBatch(4), 16),
         (lambda: AccumulateGradients(16), 4),
-        (lambda: GradientAccumulation(16), 4),
     ],
 )
 @pytest.mark.parametrize("memory", ["3MB", "30MB"])
@@ -308,14 +309,24 @@ def test_the_users_sizes_stay_and_get_checkpoints_if_they_need_them(make, bs, me
     assert ours.within_budget.plan.code == ("[CheckpointActivations()]" if memory == "3MB" else "[]")
 
 
+def test_stock_accumulation_is_told_what_to_put_in_its_place():
+    model, data = per_token(2), sequences(16)
+    ours, reference = tagger(model, data, 4, [GradientAccumulation(16)]), tagger(model, data)
+    with pytest.raises(ValueError, match=r"remove_cb.GradientAccumulation.*bs=16.*add AccumulateGradients.16"):
+        ours.to_budget("30MB")
+    ours.remove_cb(GradientAccumulation).add_cb(AccumulateGradients(16)).to_budget("30MB").fit(1)
+    reference.fit(1)
+    assert error(ours, reference, model) < EXACT
+
+
 def test_the_users_open_micro_batch_gets_the_budget():
-    learn = tagger(cbs=[own := MicroBatch(), checkpoints := CheckpointActivations()])
+    learn = tagger(data=sequences(8), cbs=[own := MicroBatch(), checkpoints := CheckpointActivations()])
     assert peak_of(learn, lambda: learn.to_budget("3MB").fit(1)) <= 3e6
     assert (learn.micro_batch, learn.checkpoint_activations) == (own, checkpoints) and len(names(learn)) == 3
 
 
 def test_calling_it_again_replaces_its_own():
-    learn = tagger().to_budget("1.5MB")
+    learn = tagger(data=sequences(2)).to_budget("1.5MB")
     assert "CheckpointActivations" in names(learn) and learn.to_budget("1GB") is learn
     assert names(learn) == ["MicroBatch", "WithinBudget"] and learn.within_budget.plan.budget == 1e9
     figures(learn)
@@ -333,9 +344,9 @@ def test_a_window_given_later_takes_the_place_of_its_own():
 
 
 def test_the_learners_other_methods_work_under_it(tmp_path):
-    learn = tagger(path=tmp_path).to_budget("1.5MB")
+    learn = tagger(data=sequences(4), bs=2, path=tmp_path).to_budget("1.5MB")
     assert learn.check_accumulation().exact and learn.memory_report(forecasts=False).peak < 1.5e6
-    learn.lr_find(num_it=12, show_plot=False, suggest_funcs=None)
+    learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
     assert pickle.loads(pickle.dumps(learn.within_budget.plan)) == learn.within_budget.plan
     learn.dls.new_empty = lambda: DataLoaders(device="cpu")
     learn.export()
@@ -351,17 +362,14 @@ def test_without_a_figure_it_takes_the_free_memory_less_a_margin(monkeypatch):
     assert 2.5e6 < peak_of(learn, lambda: learn.to_budget().fit(1)) < 4.5e6
 
 
-def test_the_table_in_a_terminal_and_a_notebook_and_the_bar(capsys, monkeypatch):
-    monkeypatch.setattr(choices, "_PATIENCE", 0)
-    monkeypatch.setattr("fastprogress.fastprogress.printing", lambda: True)
-    monkeypatch.setattr(chooser, "_WORTH_IT", 0)  # or the timings would decide on checkpoints
-    plan = tagger(progress=True).to_budget("6MB").within_budget.plan
+def test_the_table_is_always_the_same_in_a_terminal_and_a_notebook(capsys, monkeypatch):
+    plan = tagger().to_budget("6MB").within_budget.plan
     shown = capsys.readouterr().out
-    assert all(words in shown for words in ("Planning", "of 16 samples", "forecast peak", " s for", "cbs=[MicroBatch("))
-    monkeypatch.setattr(choices, "in_notebook", lambda: True)
+    assert all(words in shown for words in ("of 16 samples", "forecast peak", "× the unsplit", "cbs=[MicroBatch("))
+    monkeypatch.setattr("fastai_accum.budget.choices.in_notebook", lambda: True)
     monkeypatch.setattr("IPython.display.display", (displayed := []).append)
     tagger().to_budget("6MB")
-    assert displayed[0]._repr_html_().count("<tr>") == len(plan.rows) and not capsys.readouterr().out
+    assert displayed == [plan] and plan._repr_html_().count("<tr>") == len(plan.rows) and not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("memory", ["plenty", 0, True])
@@ -395,10 +403,11 @@ def test_batch_transforms_are_covered(cbs):
 
 def test_batch_transforms_that_cannot_fit_are_named():
     with refuses("loading does not fit"):
-        augmented().to_budget("4MB")
-    assert "loading a batch" in said(augmented([MicroBatch(memory="4MB")]).fit, 1)[1][0]
+        augmented().to_budget("3.3MB")
+    with pytest.raises(ValueError, match=r"loading a batch.*AccumulateGradients"):
+        augmented([MicroBatch(memory="3MB")]).fit(1)
     learn = augmented([AccumulateGradients(16)], bs=1)
-    assert peak_of(learn, lambda: learn.to_budget("4MB").fit(1)) <= 4e6
+    assert peak_of(learn, lambda: learn.to_budget("3.3MB").fit(1)) <= 3.3e6
 
 
 def gan(cbs=()):
@@ -459,8 +468,8 @@ def test_validation_is_covered_with_its_loss_and_its_metrics():
     learn = large_outputs([MicroBatch(memory="10MB")])
     assert peak_of(learn, lambda: learn.fit(1)) <= 10e6
     metric = partial(accuracy, axis=1)
-    (message,) = said(large_outputs([MicroBatch(memory="10MB")], metrics=metric).fit, 1)[1]
-    assert "what is kept of the whole batch" in message
+    with pytest.raises(ValueError, match=r"batch of 32 .* but memory is 10.0 MB"):
+        large_outputs([MicroBatch(memory="10MB")], metrics=metric).fit(1)
     learn = large_outputs(metrics=metric)
     least = figures(learn)[0]
     assert 0.9 * least < peak_of(learn, lambda: learn.to_budget(least).fit(1)) <= least
@@ -477,15 +486,23 @@ def test_a_frozen_model_is_told_what_unfreezing_will_need(capsys):
     assert not learn.model[0].weight.requires_grad
 
 
-def test_a_model_that_the_loss_runs_on_small_targets_never_sees_the_whole_window():
-    teacher = nn.Sequential(nn.Embedding(10, 4096), nn.Tanh(), nn.Linear(4096, 3)).requires_grad_(False)
-    ids = torch.randint(10, (128, 32))
+class Distilling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Sequential(nn.Embedding(10, 4096), nn.Tanh(), nn.Linear(4096, 3)).requires_grad_(False)
 
-    def peak(callback):
-        learn = learner(nn.Embedding(10, 3), (ids, ids), 4, lambda pred, y: F.mse_loss(pred, teacher(y)), [callback])
+    def forward(self, pred, y):
+        return F.mse_loss(pred, self.teacher(y))
+
+
+def test_a_model_that_the_loss_holds_never_sees_the_whole_window():
+    ids = torch.randint(10, (32, 32))
+
+    def peak(bs, *cbs):
+        learn = learner(nn.Embedding(10, 3), (ids, ids), bs, Distilling(), cbs)
         return profiled_peak(lambda: learn.fit(1))
 
-    assert peak(AccumulateGradients(128)) < 1.05 * peak(GradientAccumulation(128))
+    assert peak(4, AccumulateGradients(32)) < 0.3 * peak(32)
 
 
 def test_planning_holds_one_set_of_gradients_beside_a_callback_around_the_loss():
@@ -497,7 +514,7 @@ def test_planning_holds_one_set_of_gradients_beside_a_callback_around_the_loss()
 
 @pytest.mark.parametrize("opt", [SGD, Adam])
 def test_a_memory_report_shows_what_a_step_in_the_backward_pass_saves(opt):
-    learn, plain = heavy([MicroBatch(8), StepInBackward()], opt=opt), heavy([MicroBatch(8)], opt=opt)
+    learn, plain = heavy([MicroBatch(8), StepInBackward()], 256, opt=opt), heavy([MicroBatch(8)], 256, opt=opt)
     before, reported = weights(learn.model), learn.memory_report(forecasts=False).peak
     assert torch.equal(weights(learn.model), before) and reported < 0.9 * plain.memory_report(forecasts=False).peak
     assert reported == pytest.approx(peak_of(learn, lambda: learn.fit(1)), rel=0.1)

@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from fastai.tabular.all import SGD, Categorify, CategoryBlock, TabularDataLoaders, tabular_learner
 from fastai.vision.all import Callback, Datasets, Learner, ProgressCallback, create_head, load_learner, noop, params
 from real_models import Rows
-from support import EXACT, Watch, classes, error, learner, randn, said, weights
+from support import EXACT, Watch, classes, error, learner, randn, weights
 from test_budget import figures, heavy, names, peak_of, per_token, sequences, tagger
 from torch import nn
 from transformers import SegformerConfig, SegformerForSemanticSegmentation
-from wording import refuses, warns
+from wording import refuses
 
-from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch, hf_learner
-from fastai_accum.utils.devices import host_memory
+import fastai_accum
+from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, hf_learner
 from fastai_accum.measure.meter import measure_memory
+from fastai_accum.utils.devices import host_memory
 
 
 def with_head(norm, cbs=()):
@@ -30,25 +31,22 @@ def with_head(norm, cbs=()):
     return learner(model, (randn(32, 3, 16, 16), torch.randint(3, (32,))), 16, F.cross_entropy, cbs, opt=SGD)
 
 
-@pytest.mark.parametrize("norm, added", [(nn.Identity, ""), (nn.BatchNorm2d, ", AccumulateBatchNorm(exact=True)")])
-def test_a_batch_that_must_be_split_is_still_exact(norm, added):
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d])
+def test_a_batch_that_must_be_split_is_still_exact(norm):
     ours, reference = with_head(norm).to_budget("2MB"), with_head(norm)
     plan, start = ours.within_budget.plan, copy.deepcopy(reference.model)
-    assert plan.code == f"[MicroBatch({plan.size}){added}]" and peak_of(ours, lambda: ours.fit(2)) <= 2e6
+    assert plan.code == f"[MicroBatch({plan.size})]" and peak_of(ours, lambda: ours.fit(2)) <= 2e6
     reference.fit(2)
     assert error(ours, reference, start) < EXACT
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict())
 
 
-def test_an_estimate_leaves_the_head_the_whole_batch(monkeypatch):
-    monkeypatch.setattr(chooser, "_MOST_PASSES", 1)
-    ours, rows = with_head(nn.BatchNorm2d), Rows()
-    _, (message,) = said(ours.to_budget, "2MB")
-    ours.model[1][2].register_forward_pre_hook(rows)
-    assert peak_of(ours, lambda: ours.fit(1)) <= 2e6 and set(rows.seen) == {16} and "estimated" in message
-    pasted = with_head(nn.BatchNorm2d, eval(ours.within_budget.plan.code))
+def test_an_estimate_is_the_same_as_the_callbacks_that_the_table_names():
+    ours = with_head(nn.BatchNorm2d).to_budget("2MB", exact=False)
+    assert peak_of(ours, lambda: ours.fit(1)) <= 2e6 and "AccumulateBatchNorm()" in ours.within_budget.plan.code
+    pasted = with_head(nn.BatchNorm2d, eval(ours.within_budget.plan.code, vars(fastai_accum)))
     pasted.fit(1)
-    assert "modules='0'" in ours.within_budget.plan.code and torch.allclose(weights(pasted.model), weights(ours.model))
+    assert torch.allclose(weights(pasted.model), weights(ours.model))
 
 
 def test_checkpoints_are_found_for_a_frozen_body_whose_batchnorm_trains():
@@ -72,45 +70,44 @@ def tabular(bs, cbs=()):
     return learn.add_cbs([to_double, *cbs]).remove_cb(ProgressCallback)
 
 
-def test_a_tabular_model_is_advised_micro_batch_and_that_is_exact():
-    with warns("stock BatchNorm on rows"):
-        tabular(4, [AccumulateGradients(16)]).fit(1)
-    ours, reference = tabular(16, [MicroBatch(4)]), tabular(16)
+@pytest.mark.parametrize("bs, make", [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4)), (16, None)])
+def test_a_tabular_model_is_exact(bs, make):
+    ours, reference = tabular(bs, [make()]) if make else tabular(bs).to_budget("1MB"), tabular(16)
     start = copy.deepcopy(reference.model)
     for learn in ours, reference:
         learn.fit(1, 0.1)
     assert error(ours, reference, start) < EXACT
 
 
-def test_a_batch_that_plainly_fits_is_run_once_and_never_under_the_meter_again(monkeypatch):
+def test_a_batch_that_plainly_fits_is_planned_on_a_few_samples_and_then_run_once():
     learn, rows = heavy(), Rows()
     learn.freeze()
     learn.model.register_forward_pre_hook(rows)
     learn.to_budget("1GB")
-    assert list(rows.seen) == [32, 32]  # in training and in validation
-    monkeypatch.setattr("fastai_accum.budget.sizing.measure_memory", None)
+    assert sum(rows.seen) < 32
+    del rows.seen[:]
     learn.fine_tune(1)
-    assert len(rows.seen) == 2 + 2 * (len(learn.dls.train) + len(learn.dls.valid))
+    assert list(rows.seen) == [32] * 2 * (len(learn.dls.train) + len(learn.dls.valid))
 
 
 @pytest.mark.parametrize("starts_frozen", [False, True])
-@pytest.mark.parametrize("memory, tables", [("8MB", 2), ("1GB", 1)])
-def test_one_table_for_each_plan_that_is_trained(starts_frozen, memory, tables, capsys):
-    learn = tagger(splitter=lambda model: [params(model.body[:-1]), params(model.body[-1])])
+@pytest.mark.parametrize("memory, changes", [("8MB", True), ("1GB", False)])
+def test_one_table_and_then_one_line_for_each_change_of_plan(starts_frozen, memory, changes, capsys):
+    learn = tagger(data=sequences(16), splitter=lambda model: [params(model.body[:-1]), params(model.body[-1])])
     if starts_frozen:
         learn.freeze()
     learn.to_budget(memory)
-    first = capsys.readouterr().out
-    assert ("once unfrozen  cbs=[" in first) == (starts_frozen and tables == 2)
+    assert ("once unfrozen  cbs=[" in capsys.readouterr().out) == (starts_frozen and changes)
     learn.fine_tune(1)
-    assert (first + capsys.readouterr().out).count("forecast peak") == tables
+    lines = capsys.readouterr().out.splitlines()
+    assert [line[:18] for line in lines] == ["to_budget now uses"] * changes * (2 - starts_frozen)
 
 
 def test_a_callback_for_one_fit_does_not_bring_the_same_table_again(capsys):
     learn = tagger().to_budget("1GB")
     first = learn.within_budget.plan
     learn.fit(1, cbs=Callback(before_batch=noop))
-    assert learn.within_budget.plan is not first and capsys.readouterr().out.count("forecast peak") == 1
+    assert learn.within_budget.plan == first and capsys.readouterr().out.count("forecast peak") == 1
 
 
 def test_fine_tune_refuses_before_its_frozen_epochs():
@@ -171,13 +168,12 @@ def test_segformer_from_its_least_budget_up():
         return learn.remove_cb(ProgressCallback)
 
     least = figures(make())[0]
-    said(make().to_budget(2 * least).fit, 1)
-    said(lambda: make().to_budget(least).fit(1))
-    ours, reference = make(MicroBatch(1), CheckpointActivations(), AccumulateBatchNorm(exact=True)), make()
+    reference = make()
     start = copy.deepcopy(reference.model)
-    for learn in ours, reference:
-        learn.fit(1, 0.1)
-    assert error(ours, reference, start) < EXACT
+    reference.fit(1, 0.1)
+    for ours in make().to_budget(least), make().to_budget(2 * least), make(MicroBatch(1), CheckpointActivations()):
+        ours.fit(1, 0.1)
+        assert error(ours, reference, start) < EXACT
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import StochasticDepth
 
 from fastai_accum import (
+    AccumulateBatchNorm,
     AccumulateGradients,
     CheckpointActivations,
     GrowNetwork,
@@ -77,17 +78,20 @@ def test_stock_accumulations_window(n_acc, cause):
     assert check.exact if cause is None else cause in check.causes[0]
 
 
-@pytest.mark.parametrize("accumulate", [AccumulateGradients, GradientAccumulation])
-def test_batchnorm_is_named(accumulate):
-    check = learner(with_batchnorm(), classes(), 2, F.cross_entropy, [accumulate(16)]).check_accumulation()
-    assert not check.exact
-    assert "2 BatchNorm layers see 2 samples" in check.causes[0] and "use MicroBatch()" in check.causes[0]
+def test_batchnorm_is_named_where_it_is_not_exact():
+    def check(*cbs):
+        return learner(with_batchnorm(), classes(), 2, F.cross_entropy, cbs).check_accumulation()
+
+    assert check(AccumulateGradients(16)).exact
+    assert "BatchNorm one small batch at a time: use AccumulateGradients" in check(GradientAccumulation(16)).causes[0]
+    assert "only estimates" in check(AccumulateGradients(16), AccumulateBatchNorm()).causes[0]
 
 
-def test_a_coupled_loss_is_named():
+def test_a_coupled_loss_is_named_where_it_is_not_exact():
     problem, loss = COUPLED["dice"]
-    check = learner(*PROBLEMS[problem](), 4, loss, [AccumulateGradients(16)]).check_accumulation()
-    assert not check.exact and "does not add up" in check.causes[0]
+    assert learner(*PROBLEMS[problem](), 4, loss, [AccumulateGradients(16)]).check_accumulation().exact
+    check = learner(*PROBLEMS[problem](), 4, loss, [GradientAccumulation(16)]).check_accumulation()
+    assert not check.exact and any("does not add up" in each for each in check.causes)
 
 
 def test_noise_and_carried_state_are_named():
@@ -101,7 +105,7 @@ def test_noise_and_carried_state_are_named():
     )
     dl = LMDataLoader([torch.randint(VOCABULARY, (200,))], bs=4, seq_len=9)
     check = awd_lstm_learner(dl, CrossEntropyLossFlat(), [AccumulateGradients(16)], drop_mult=1).check_accumulation()
-    assert "carries state" in check.causes[-1] and "random" not in str(check)
+    assert "carries its state" in check.causes[-1] and "random" not in str(check)
 
 
 @pytest.mark.parametrize("kind", ["fastai", "torch", "list"])
@@ -183,24 +187,22 @@ class Teacher(Callback):
             old.lerp_(new.detach(), 0.3)
 
 
+@pytest.mark.parametrize("accumulate", [AccumulateGradients, GradientAccumulation])
 @pytest.mark.parametrize("event", ["after_batch", "after_step"])
-def test_the_second_update_shows_what_a_callback_does_between_them(event):
+def test_the_second_update_shows_what_a_callback_does_between_them(event, accumulate):
     model = mlp()
     teacher = Teacher(model, event)
-    check = learner(model, classes(), 4, F.mse_loss, [AccumulateGradients(16), teacher]).check_accumulation()
-    assert "2 updates" in check.compared and check.exact == (event == "after_step")
-    assert check.exact or "after_step" in check.causes[0]
+    check = learner(model, classes(), 4, F.mse_loss, [accumulate(16), teacher]).check_accumulation()
+    assert "2 updates" in check.compared and check.exact == (event == "after_step" or accumulate is AccumulateGradients)
     assert torch.equal(weights(teacher.average), weights(model))
 
 
 @pytest.mark.parametrize("samples", [16, 37])
 def test_the_second_update_shows_state(samples):
     model = nn.Sequential(mlp(4), STATEFUL["average"](), nn.Linear(4, 3)).double()
-    assert (
-        not learner(model, classes(samples), 4, F.cross_entropy, [AccumulateGradients(16)]).check_accumulation().exact
-    )
-    check = learner(model, classes(samples), 16, F.cross_entropy, [MicroBatch(4)]).check_accumulation()
-    assert check.exact and "2 updates" in check.compared
+    for bs, callback in (4, GradientAccumulation(16)), (4, AccumulateGradients(16)), (16, MicroBatch(4)):
+        check = learner(model, classes(samples), bs, F.cross_entropy, [callback]).check_accumulation()
+        assert check.exact != isinstance(callback, GradientAccumulation) and "2 updates" in check.compared
 
 
 @pytest.mark.parametrize("samples, cbs", [(1, [AccumulateGradients(16)]), (9, []), (9, [MicroBatch(4)])])
@@ -283,7 +285,8 @@ def test_rounding_that_a_deep_model_grows_is_judged_against_the_references_own()
         ]
         model, data = nn.Sequential(*layers, nn.Linear(16, 3)), (torch.randn(32, 16), torch.randint(3, (32,)))
         scale = Callback(before_step=lambda cb: cb.model[0].weight.grad.mul_(1 + flaw * (len(cb.learn.y) < 16)) is None)
-        return learner(model, data, 1, F.cross_entropy, [AccumulateGradients(16), scale]).check_accumulation()
+        accumulate = GradientAccumulation(16) if flaw else AccumulateGradients(16)  # only stock shows it small batches
+        return learner(model, data, 1, F.cross_entropy, [accumulate, scale]).check_accumulation()
 
     sound = check(0)
     assert sound.exact and sound.error > 1e-5 and any("differs from itself" in each for each in sound.not_covered)

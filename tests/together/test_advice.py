@@ -71,21 +71,12 @@ def second_pass():
     return Callback(before_step=lambda cb: cb.learn.loss_func(cb.learn.model(*cb.learn.xb), *cb.learn.yb).backward())
 
 
-def adding_a_term(by):
+def own_backward():
     def after_loss(callback):
-        if not callback.learn.training:
-            return
-        term = callback.learn.pred.square().mean()
-        term.backward(retain_graph=True) if by == "backward" else callback.learn.loss_grad.add_(term)
+        if callback.learn.training:
+            callback.learn.pred.square().mean().backward(retain_graph=True)
 
     return Callback(after_loss=after_loss)
-
-
-def clamping():
-    def before_fit(callback):
-        callback.learn.model[-1].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-
-    return Callback(before_fit=before_fit)
 
 
 def counting_calls():
@@ -99,26 +90,20 @@ def counting_calls():
 mixing, codebook = (lambda: plain(MIXERS["centred"]())), (lambda: plain(STATEFUL["average"]()))
 # The set-up, what provokes the message, the advice in it, and what follows that advice.
 CASES = {
-    "samples meet": (mixing, gather, r"load the large batch and use MicroBatch\(\)", split),
-    "samples meet, one pass": (mixing, lambda: split(whole_loss=False), "leave out whole_loss=False", split),
-    "state": (codebook, gather, r"use MicroBatch\(\)", split),
-    "state, one pass": (codebook, lambda: split(whole_loss=False), "leave out whole_loss=False", split),
-    "coupled loss": (with_loss(root_of_mean), gather, r"use MicroBatch\(\)", split),
-    "coupled loss, one pass": (with_loss(root_of_mean), lambda: split(whole_loss=False), "leave out whole_loss", split),
-    "coupled inside the model": (clip, gather, r"use MicroBatch\(\)", split),
-    "unproved mean": (
-        hidden_mean,
+    "samples meet": (mixing, lambda: split(whole_loss=False), "nothing but a size", split),
+    "state": (codebook, lambda: split(whole_loss=False), "whole_loss=True", lambda: split(whole_loss=True)),
+    "coupled loss": (
+        with_loss(root_of_mean),
+        lambda: split(whole_loss=False),
+        "whole_loss=True",
+        lambda: split(whole_loss=True),
+    ),
+    "coupled loss on uneven batches": (
+        lambda: text(lambda pred, y: per_token(pred, y).sqrt()),
         gather,
-        "rescale=f",
-        lambda: gather(n_samples=WINDOW, rescale=lambda pred, y: (y != 0).sum()),
-    ),
-    "batchnorm": (
-        lambda: plain(nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten())),
+        r"load the large batch and use MicroBatch\(\)",
         split,
-        r"add AccumulateBatchNorm\(exact=True\)",
-        lambda: split(AccumulateBatchNorm(exact=True)),
     ),
-    "batchnorm on rows": (lambda: plain(nn.BatchNorm1d(4)), gather, r"use MicroBatch\(\)", split),
     "too few passes": (
         lambda: plain(nn.BatchNorm1d(4)),
         lambda: split(AccumulateBatchNorm(exact=True, max_passes=1)),
@@ -135,18 +120,11 @@ CASES = {
         "Use AccumulateGradients",
         lambda: (2, [AccumulateGradients(WINDOW), TruncateBPTT(3)]),
     ),
-    "carried state": (carrying, split, "modules=", lambda: split(modules=["body", "head"])),
     "part that is not called": (
         unused_part,
         lambda: split(modules="spare"),
-        "Name those",
+        "Name layers",
         lambda: split(modules="body"),
-    ),
-    "padding that counts": (
-        lambda: text(lambda pred, y: (pred.square().sum(-1) * (y != 0)).mean()),
-        lambda: split(pad_idx=0),
-        "leave pad_idx out",
-        split,
     ),
     "no tokens": (plain, lambda: split(pad_idx=0), "Leave pad_idx out", split),
     "mean divided twice": (
@@ -162,11 +140,20 @@ CASES = {
         lambda: split(TokenNormalize()),
     ),
 }
-# The same, where a callback of the user's is at fault: it, and what it becomes.
-CALLBACK_CASES = {
-    "second pass": (second_pass, r"use MicroBatch\(\)", split, second_pass),
-    "count of calls": (counting_calls, r"use MicroBatch\(\)", split, counting_calls),
-    "own backward": (lambda: adding_a_term("backward"), "learn.loss_grad", gather, lambda: adding_a_term("adding")),
+# These need no advice.
+QUIET = {
+    "samples meet": (mixing, gather),
+    "state": (codebook, gather),
+    "coupled loss": (with_loss(root_of_mean), gather),
+    "coupled inside the model": (clip, gather),
+    "a count in Python": (hidden_mean, gather),
+    "batchnorm": (lambda: plain(nn.Sequential(nn.Unflatten(1, (2, 2)), nn.BatchNorm1d(2), nn.Flatten())), split),
+    "batchnorm on rows": (lambda: plain(nn.BatchNorm1d(4)), gather),
+    "carried state": (carrying, split),
+    "padding that counts": (
+        lambda: text(lambda pred, y: (pred.square().sum(-1) * (y != 0)).mean()),
+        lambda: split(pad_idx=0),
+    ),
 }
 
 
@@ -189,13 +176,16 @@ def test_advice_about_our_callbacks(name):
     assert setup.error(bs, *cbs)[0] < setup.tolerance
 
 
-@pytest.mark.parametrize("name", CALLBACK_CASES)
-def test_advice_about_the_users_callbacks(name):
-    faulty, advice, follow, mended = CALLBACK_CASES[name]
+@pytest.mark.parametrize("name", QUIET)
+def test_what_is_exact_gets_no_advice(name):
+    setup, (bs, cbs) = (make() for make in QUIET[name])
+    assert setup.error(bs, *cbs)[0] < setup.tolerance
+
+
+@pytest.mark.parametrize("make", [second_pass, counting_calls, own_backward])
+def test_the_users_callbacks_get_no_advice(make):
     setup, (bs, cbs) = plain(), gather()
-    assert re.search(advice, messages_of(setup, bs, [*cbs, faulty()])[0])
-    bs, cbs = follow()
-    (ours, _), (reference, _) = setup.trained(bs, *cbs, mended()), setup.trained(WINDOW, faulty())
+    (ours, _), (reference, _) = setup.trained(bs, *cbs, make()), setup.trained(WINDOW, make())
     torch.testing.assert_close(ours.state_dict(), reference.state_dict(), rtol=0, atol=1e-12)
 
 

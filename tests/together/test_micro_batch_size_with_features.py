@@ -72,12 +72,12 @@ def test_longer_samples_are_measured_again():
     learner(
         wide(), [sequences(50), sequences(200), sequences(50)], None, F.cross_entropy, [MicroBatch(memory="3MB"), sizes]
     ).fit(1)
-    assert sizes.seen[0] > 3 * sizes.seen[1] and sizes.seen[2] == sizes.seen[1]
+    assert sizes.seen[0] > 3 * sizes.seen[1] and sizes.seen[2] > sizes.seen[1]
 
 
 def test_a_budget_below_one_sample():
-    learn = learner(wide(), sequences(100), 64, F.cross_entropy, [MicroBatch(memory="100kB")])
-    with refuses("one sample does not fit", "100.0 kB"):
+    learn = learner(wide(), sequences(1000, 4), 4, F.cross_entropy, [MicroBatch(memory="1MB")])
+    with refuses("one sample does not fit", "1.0 MB"):
         learn.fit(1)
 
 

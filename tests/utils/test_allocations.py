@@ -62,6 +62,22 @@ def test_the_scratch_of_a_weights_gradient_is_counted(make, side, threads, reque
         run()
     assert 0.95 < usage.peak / profiled_peak(run) < 1.5
 
+@pytest.mark.parametrize("samples, length", [(1, 72), (16, 10), (32, 72)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_scratch_of_an_lstm_is_counted(samples, length, trains):
+    layer = nn.LSTM(200, 200, batch_first=True)
+
+    def run():
+        with torch.set_grad_enabled(trains):
+            total = layer(torch.randn(samples, length, 200))[0].sum()
+        if trains:
+            total.backward()
+            layer.zero_grad()
+
+    with measure_memory(CPU) as usage:
+        run()
+    assert 0.95 < usage.peak / profiled_peak(run) < 1.5
+
 
 def test_logits_that_are_transposed_are_copied():
     logits, targets = torch.randn(4, 50, 1000).mT, torch.zeros(4, 50).long()
