@@ -11,6 +11,8 @@ from support import EXACT, EXACT_FLOAT32, weights
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
+from fastai_accum.utils.trials import IN_TRIAL
+
 WINDOW = 8
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -35,11 +37,20 @@ class Rows:
         self.seen = array("q")
 
     def __call__(self, layer, inputs):
-        self.seen.append(len(inputs[0]))
+        if torch.is_grad_enabled() or not IN_TRIAL.get():  # a test without a graph has room for more rows
+            self.seen.append(len(inputs[0]))
 
     @property
     def most(self):
         return max(self.seen, default=0)
+
+
+class RealRows(Rows):
+    "The same, without any run of the model's test."
+
+    def __call__(self, layer, inputs):
+        if not IN_TRIAL.get():
+            super().__call__(layer, inputs)
 
 
 @dataclass
@@ -171,8 +182,7 @@ def clip():
     return Setup(model, items, own_loss, n_inp=2, heavy=heavy, tolerance=EXACT_FLOAT32, lr=0.002)
 
 
-def mixtral():
-    "As it comes, with its cache."
+def mixtral(use_cache=False):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     def collate(batch):
@@ -181,7 +191,7 @@ def mixtral():
 
     options = {"num_key_value_heads": 2, "num_local_experts": 4, "experts_implementation": "eager"}
     net = MixtralForCausalLM(MixtralConfig(vocab_size=30, router_aux_loss_coef=0.5, **options, **TINY))
-    model = Wired(lambda m, batch: m.net(**batch, output_router_logits=True), net=net)
+    model = Wired(lambda m, batch: m.net(**batch, output_router_logits=True, use_cache=use_cache), net=net)
     heavy = ("net.model.layers.0", "net.lm_head")
     return Setup(model, sentences(), own_loss, collate, heavy=heavy, tolerance=EXACT_FLOAT32)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, islice
@@ -84,7 +84,7 @@ class ExactStatistics(WindowStatistics):
         self._allowed = options.tolerance or self._rounding.statistics
         self._programs: dict[int, Program | None] | None = None  # while the first pass is recorded
         self._solver: Solver | None = None
-        self._passes = 0
+        self._passes, self._cannot_sweep = 0, False
 
     def piece(self, index: int, run: Callable[[], Any]) -> Any:
         if self._programs is None:
@@ -106,38 +106,42 @@ class ExactStatistics(WindowStatistics):
         self._programs, plan = None, self._plan(programs or {})
         self._say_cost(passes_for(plan, len(self.sites())))
         if plan:
-            with may_fail(even_for_memory=True) if self.replicas.count == 1 else nullcontext():
+            with self._trying_solver():
                 solver = Solver(self.module, cast(Any, programs), plan, self.position)
                 solver.find_moments(partial(self._share, share_moments))
                 self._solver = solver
-        if not (self._solver and self.module in self._solved):  # real passes show at first whether it is right
-            passes = self._settle_moments(forward)
-            self._solved[self.module] = not self._solver or passes == 1
-            self._solver = self._solver if passes == 1 else None
+        if self._solver and self.module in self._solved:
+            return
+        if self._solver:  # the first time, a real pass shows whether it is right, and needs the room
+            self._solver.release()
+        passes = self._settle_moments(forward)
+        self._solved[self.module] = not self._solver or passes == 1
+        self._solver = self._solver if passes == 1 else None
+
+    def _trying_solver(self) -> AbstractContextManager[Any]:
+        "Repeated passes take over if the solver fails. Other processes would be left waiting, so with those it may not."
+        return may_fail(even_for_memory=True) if self.replicas.count == 1 else nullcontext()
 
     def _plan(self, programs: Mapping[int, Program | None]) -> Schedule | None:
         "Return the solver's schedule, if every piece calls the layers in the same order and repeated passes are slower."
-        found, plan = [each for each in programs.values() if each], None
-        sites = list(self.sites().values())
-        if (
-            found
-            and len(found) == len(programs)
-            and {(*x.sites, x.output is None) for x in found} == {(*found[0].sites, found[0].output is None)}
-            and len(found[0].sites) == len(sites)
-        ):
+        found, sites, plan = [each for each in programs.values() if each], len(self.sites()), None
+        are_alike = len(found) == len(programs) and len({(*each.sites, each.output is None) for each in found}) == 1
+        if are_alike and len(found[0].sites) == sites:
             largest = max(found, key=lambda each: each.made_before[-1])
             pieces = sum(each.made_before[-1] for each in found) / largest.made_before[-1]
-            plan = schedule(
-                largest, pieces, self._room(largest, pieces), starts_again=self.module is not self.engine.learn.model
-            )
-            plan = plan if passes_for(plan, len(sites)) < passes_for(None, len(sites)) else None
+            plan = schedule(largest, pieces, self._room(largest, pieces))
+            plan = plan if passes_for(plan, sites) < passes_for(None, sites) else None
         everyones = self.replicas.exchange(plan and (len(plan.forward), len(plan.backward)))
         return plan if len(set(everyones)) == 1 else None
 
     def _room(self, program: Program, pieces: float) -> float:
         "The solver may use what one piece's graph would, and the gradients' memory, since those come last."
         zeros = self.engine.splitter.spare.collect()
-        own = [each for each in self.module.parameters() if each.requires_grad and each.grad is None]
+        # A gradient that is a view of a larger buffer would free nothing, and its owner counts on it.
+        views = {each for each, zero in zeros.items() if zero.untyped_storage().nbytes() > zero.nbytes}
+        own = [
+            each for each in self.module.parameters() if each.requires_grad and each.grad is None and each not in views
+        ]
         note_freed(zeros.pop(each) for each in own if each in zeros)
         rows = 2 * pieces * bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
         left = 0.95 * (self.engine.splitter.sizing.room() or 0) - _scratch(program) - rows
@@ -216,11 +220,13 @@ class ExactStatistics(WindowStatistics):
     def backward(self, seeds: list[list[Tensor | None]], run: Callable[[Any], Any]) -> Any:
         "Repeat the backward pass until no layer's sums move. With the solver's sums, the first is the last."
         solver, self._solver, sites = self._solver, None, self.sites()
-        sweeps, change = not (solver and solver.schedule.backward), math.inf
+        sweeps, change = True, math.inf
         for site in sites.values():
             site.sum_rows = {}
-        if solver and not sweeps:
-            solver.find_sums(seeds, partial(self._share, share_sums))
+        if solver and solver.schedule.backward:
+            with self._trying_solver():
+                solver.find_sums(seeds, partial(self._share, share_sums))
+                sweeps = False
         del solver
         while True:
             for site in sites.values():
@@ -238,8 +244,6 @@ class ExactStatistics(WindowStatistics):
             is_close = change * min(1.0, max(0.1, change / (previous or 1))) <= self._allowed
             sweeps, found = not (is_done or is_close or self._cannot_sweep), None
             change = math.inf if self._cannot_sweep and self.position.anchor is not None else change
-
-    _cannot_sweep = False
 
     def _sweep(self, outputs: list[Tensor], seeds: list[Tensor]) -> None:
         "Go backward through the layers alone. A reentrant checkpoint would go on to the weights."

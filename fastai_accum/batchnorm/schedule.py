@@ -86,14 +86,11 @@ def schedule(
     program: Program,
     micro_batches: float,  # like that one, in the window
     room: float,  # in bytes
-    starts_again: bool = False,  # whether nothing can be held while the loss is taken
 ) -> Schedule:
     scheduler = _Scheduler(program, micro_batches, room)
     layers = range(1, scheduler.end - 1, CUTS_PER_LAYER)
     forward = [scheduler.step(cut) for cut in layers]
     work, peak = scheduler.work, scheduler.peak
-    if starts_again:
-        scheduler.held = [0]
     output, backward, gradient = scheduler.step(scheduler.end), [], scheduler.end
     for cut in reversed(layers):
         x = program.at_layer(cut).args[0]

@@ -32,12 +32,12 @@ class Solver:
 
     def __init__(self, model: nn.Module, programs: dict[int, Program], schedule: Schedule, position: Position) -> None:
         self.model, self.programs, self.schedule, self.position = model, programs, schedule, position
-        self._held: dict[int, Values] = {index: {} for index in programs}
+        self._held: dict[int, Values] = {}
         self._gradients: dict[int, Values] = {index: {} for index in programs}
 
     def release(self) -> None:
-        "Let go of the activations that are held."
-        self._held = {index: {} for index in self.programs}
+        "Let go of the activations that are held. The next step then starts from the model's inputs."
+        self._held = {}
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -52,12 +52,12 @@ class Solver:
         return y
 
     def _advance(self, index: int, step: Step) -> Values:
-        "Up to the step's target, holding what it says on the way."
-        program, held = self.programs[index], self._held[index]
-        values = {number: held[number] for number in program.live[step.start]}
-        self._held[index] = held = {n: held[n] for cut in step.held if cut <= step.start for n in program.live[cut]}
+        "Return the activations at the step's target, and hold those that the step names on the way."
+        program, first, held = self.programs[index], step.start * (index in self._held), self._held.get(index, {})
+        values = {number: held[number] for number in program.live[first]}
+        self._held[index] = held = {n: held[n] for cut in step.held if cut <= first for n in program.live[cut]}
         with torch.no_grad():
-            for start, stop in pairwise([step.start, *(cut for cut in step.held if cut > step.start), step.target]):
+            for start, stop in pairwise([first, *(cut for cut in step.held if cut > first), step.target]):
                 values = program.run(values, start, stop, self._normalise)
                 held |= values if stop in step.held else {}
         return values

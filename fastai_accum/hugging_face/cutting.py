@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -87,3 +87,10 @@ def split_for(model: nn.Module, xb: tuple[Any, ...]) -> Split | None:
     edges, samples = _samples(batch)
     is_uneven = any(each != list(range(len(ids) + 1)) for each in _media(batch, config, samples).values())
     return partial(_cut, config) if edges or is_uneven else None
+
+
+def without_padding(model: nn.Module, batch: Mapping[str, Any], logits: Any) -> Any:
+    "Return a vision-language model's `logits` with zeros at the padding, where they depend on which rows have images."
+    mask, has_images = batch.get("attention_mask"), hasattr(getattr(model, "config", None), "image_token_id")
+    is_alike = isinstance(mask, Tensor) and isinstance(logits, Tensor) and logits.shape[:-1] == mask.shape
+    return logits * cast(Tensor, mask)[..., None] if has_images and is_alike else logits

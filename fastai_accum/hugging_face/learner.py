@@ -17,7 +17,7 @@ from fastai_accum.core.callback import WindowCallback, engine_of, for_every_lear
 from fastai_accum.core.engine import Engine
 from fastai_accum.core.loaders import batches_in
 from fastai_accum.core.setup import Setup
-from fastai_accum.hugging_face.cutting import split_for
+from fastai_accum.hugging_face.cutting import split_for, without_padding
 from fastai_accum.hugging_face.keywords import ByBlocks, as_keywords, label_names, pairing, read_output, with_targets
 from fastai_accum.hugging_face.metrics import counting_as_the_loss_does, shift_of_model
 from fastai_accum.loss.stock import DEFAULT_IGNORE_INDEX
@@ -26,6 +26,7 @@ from fastai_accum.model.wrappers import unwrapped
 from fastai_accum.utils.attributes import overridden
 from fastai_accum.utils.classes import is_a
 from fastai_accum.utils.torch_private import hook_registries
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 class ReadOutputs(Callback):
@@ -121,6 +122,8 @@ def _only_what_is_read(learn: Learner, call: Callable[..., Any], *xb: Any) -> An
     if not first or not isinstance(reader := first[0].callback, ReadOutputs):
         return output
     loss, logits = read_output(output)
+    if reader._has_own_loss and IN_TRIAL.get():
+        logits = without_padding(unwrapped(learn.model), xb[0], logits)
     return {"loss": loss if reader._has_own_loss else None, "logits": logits}
 
 

@@ -64,7 +64,7 @@ class _LeavingOutPadding(CountingLabels):
         self.has_ratio |= is_mean
         if not is_mean:
             return summed
-        return declare(summed / (nonzero(tokens := self.counted.sum()) * by_target.shape[1]), tokens)
+        return declare(summed / (nonzero(tokens := self.counted.sum(dtype=summed.dtype)) * by_target.shape[1]), tokens)
 
 
 def _check_ignored(told: int | None, own: int | None) -> None:
@@ -77,7 +77,7 @@ def _check_ignored(told: int | None, own: int | None) -> None:
 
 def _as_token_mean(loss: Tensor, seen: _LeavingOutPadding, rows: int) -> tuple[Tensor, Count]:
     "Return `loss` as a mean over the tokens, and what it divides by."
-    tokens, terms = seen.counted.sum(), terms_behind(loss.grad_fn) if loss.grad_fn else []
+    tokens, terms = seen.counted.sum(dtype=wide_dtype(loss)), terms_behind(loss.grad_fn) if loss.grad_fn else []
     if terms is None:  # the user says that it is one
         return declare(loss, tokens), tokens
     if terms and all(term.count is None for term in terms):

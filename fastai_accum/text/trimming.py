@@ -25,7 +25,7 @@ from fastai_accum.utils.attributes import is_ours
 from fastai_accum.utils.deferred import glimpse
 from fastai_accum.utils.devices import autocast_dtype
 from fastai_accum.utils.errors import Refusal, may_fail
-from fastai_accum.utils.nests import map_tensors, tensors_in
+from fastai_accum.utils.nests import leaves_in, map_tensors, tensors_in
 from fastai_accum.utils.tolerances import agree
 from fastai_accum.utils.torch_private import registries
 from fastai_accum.utils.trials import EqualNoise
@@ -71,14 +71,16 @@ class Trimming(Grouping):
             return cut_rows(batch, size)
         sequences.cut_dims = self._cut_dims.setdefault(sequences.form, {})
         spans = self._safe_spans(batch, sequences, keeps_targets)
-        needs_positions = keeps_targets and bool(sequences.cut_dims) and not verdict.has_numbers
+        needs_positions = keeps_targets and bool(sequences.cut_dims) and not self._gives_only_loss(batch, verdict)
         if needs_positions and (self._loss_reads_padding or verdict.defers):
-            self._set_aside("the loss needs the logits of every position")
+            self._set_aside(
+                "the loss depends on the padding" if self._loss_reads_padding else "the loss takes deferred logits"
+            )
             return cut_rows(batch, size)
         self._was_cut = not needs_positions or self._loss_reads_padding is False
         order = sorted(range(batch.samples), key=lambda row: -count_positions(spans[row]))
         sizes, router = micro_batch_sizes(len(order), size, avoids_one=True), self.engine.router
-        if router.why_summed and router.has_users_code and router.wants_uneven_pieces and min(sizes) == max(sizes) > 1:
+        if router.why_summed and router.has_users_code and router.is_exact and min(sizes) == max(sizes) > 1:
             sizes[-1:] = sizes[-1] // 2, (sizes[-1] + 1) // 2
         groups = (
             pack([spans[row] for row in order], self.n_tokens) if self.n_tokens and self._was_cut else slices(sizes)
@@ -94,6 +96,12 @@ class Trimming(Grouping):
                 else replace(cut, padded=padded)
             )
         return pieces
+
+    def _gives_only_loss(self, batch: Batch, verdict: Verdict) -> bool:
+        "Return whether all outputs but the model's own loss are dropped. If one is read, new pieces are asked for."
+        router, outputs = self.engine.router, zip(leaves_in(verdict.axes), verdict.sizes, strict=False)
+        are_dropped = (router.may_drop(verdict, batch, size) for axis, size in outputs if size and axis.dim is not None)
+        return verdict.has_numbers and not router.why_summed and all(are_dropped)
 
     def _safe_spans(self, batch: Batch, sequences: Sequences, keeps_targets: bool) -> list[Spans]:
         "Return where each sample's content lies, with all the padding that may not be cut counted as content."
@@ -175,7 +183,7 @@ class Trimming(Grouping):
                 and (is_stock(engine.learn.loss_func) or not engine.router.has_users_code)
                 and not is_ours(engine.learn.loss_func)
             )
-            loss = [engine.loss_function()(pred, *batch.yb)] if has_loss else []
+            loss = [engine.loss_function(batch)(pred, *batch.yb)] if has_loss else []
             return [*map(glimpse, tensors_in(pred)), *loss], layers
 
     def _padded(self, sequences: Sequences, kept: Spans, output: Any) -> Any:

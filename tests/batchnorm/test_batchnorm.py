@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from fastai.vision.all import (
     BnFreeze,
     Callback,
     CancelFitException,
+    CancelStepException,
     CrossEntropyLossFlat,
     MixUp,
     create_head,
@@ -18,6 +20,7 @@ from fastai.vision.all import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_cases import CASES, WEIGHT
+from real_models import RealRows, Wired
 from sklearn.datasets import load_digits
 from support import (
     EXACT,
@@ -30,7 +33,6 @@ from support import (
     classes,
     error,
     learner,
-    loader,
     recorded_losses,
     trained_pair,
     weights,
@@ -39,16 +41,17 @@ from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from vision_models import cnn, images
-from wording import warns
 
 from fastai_accum import (
-    AccumBatchNorm1d,
     AccumBatchNorm2d,
     AccumulateBatchNorm,
     AccumulateGradients,
+    AccumulationWarning,
+    MicroBatch,
     convert_batchnorm,
     revert_batchnorm,
 )
+from fastai_accum.utils.trials import IN_TRIAL
 
 LOSS = nn.CrossEntropyLoss(weight=WEIGHT)
 
@@ -90,6 +93,7 @@ MODELS = {
     "momentum None": lambda: cnn(momentum=None),
     "timm": lambda: cnn(BatchNormAct2d, act_layer=nn.SiLU),
     "subclass": lambda: cnn(Named),
+    "own forward": lambda: cnn(Doubling),
     "called twice": Twice,
     "channels last": lambda: cnn().to(memory_format=torch.channels_last),
     "3d and 1d": lambda: nn.Sequential(
@@ -114,6 +118,7 @@ def assert_same_training(ours, reference, model, tolerance=EXACT):
     torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference), rtol=tolerance, atol=0)
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("bs, opt", [(1, "sgd"), (4, "adam")])
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_mode_gives_the_references_weights_and_running_statistics(name, bs, opt):
@@ -125,6 +130,76 @@ def test_exact_mode_gives_the_references_weights_and_running_statistics(name, bs
     assert list(map(type, ours.model.modules())) == list(map(type, model.modules()))
 
 
+def batch_dice(pred, y):
+    pred, target = pred.softmax(1), F.one_hot(y, 3)
+    return 1 - (2 * (pred * target).sum(0) / (pred + target).sum(0)).mean()
+
+
+FILLINGS = {
+    "gathered": lambda **options: ([AccumulateGradients(16, **options)], 4),
+    "split": lambda **options: ([MicroBatch(4, **options)], 16),
+}
+fillings = pytest.mark.parametrize("filling", FILLINGS.values(), ids=FILLINGS)
+
+
+@fillings
+@pytest.mark.parametrize("loss", [LOSS, batch_dice], ids=["mean", "coupled"])
+def test_it_is_exact_with_nothing_added_and_one_line_says_what_that_costs(filling, loss, capsys):
+    def fit(learn):
+        learn.model[1].register_forward_pre_hook(RealRows() if rows.seen else rows)  # ours is trained first
+        learn.fit(1), learn.fit(1)
+
+    model, rows = cnn(), RealRows()
+    assert_same_training(*trained_pair(model, images(), loss, *filling(), fit=fit), model)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert rows.most == 4 and re.search(r"exact.* \d+ times as long.*AccumulateBatchNorm\(\)", line)
+
+
+@pytest.mark.parametrize("cbs", [sliding, exact, lambda: [MicroBatch(16)]])
+def test_nothing_is_printed_where_the_user_has_chosen_or_nothing_is_split(cbs, capsys):
+    learner(cnn(), images(16), 4, LOSS, cbs()).fit(1)
+    assert not capsys.readouterr().out
+
+
+def test_batches_of_other_image_sizes_share_their_statistics():
+    "They cannot be joined, so the reference takes all their pixels as one batch."
+    layers = nn.Sequential(nn.Linear(2, 4, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3)).double()
+    norm, head = nn.BatchNorm2d(4), nn.Sequential(nn.Tanh(), nn.Conv2d(4, 3, 1))
+    model = nn.Sequential(nn.Conv2d(2, 4, 1, bias=False), norm, head).double()
+    nn.utils.vector_to_parameters(weights(model), layers.parameters())
+    batches = [(images(2, side)[0], torch.randint(3, (2, side, side))) for side in (2, 5, 3)]
+    pixels = [
+        torch.cat(each)
+        for each in zip(*((x.movedim(1, -1).flatten(0, 2), y.flatten()) for x, y in batches), strict=True)
+    ]
+    ours = learner(model, batches, None, LOSS, [AccumulateGradients(n_batches=3)])
+    reference = learner(layers, [tuple(pixels)], None, LOSS)
+    for learn in ours, reference:
+        learn.fit(2)
+    assert_same_training(ours, reference, model)
+
+
+def test_a_backbone_with_batchnorm_inside_a_model_whose_samples_meet():
+    blocks = [nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.Tanh()) for _ in range(4)]
+    body = nn.Sequential(nn.Linear(5, 96), *blocks, nn.Linear(96, 3))
+    model = Wired(lambda m, x: m.body(x).softmax(0), body=body).double()
+    ours, reference = trained_pair(model, classes(32), LOSS, [MicroBatch(4), AccumulateBatchNorm(exact=True)], 16)
+    assert_same_training(ours, reference, model)
+    assert ours.accumulate_batch_norm.passes == [3, 2, 2, 2]
+
+
+@fillings
+def test_exact_false_gives_each_micro_batch_its_own_statistics(filling, capsys):
+    model, data = cnn(), images(32)
+    in_fours = Wired(lambda m, x: torch.cat([m.net(each) for each in x.split(4)]), net=model)
+    cbs, bs = filling(exact=False)
+    ours, reference = learner(model, data, bs, LOSS, cbs), learner(in_fours, data, 16, LOSS)
+    for learn in ours, reference:
+        learn.fit(2)
+    assert error(ours, reference, model) < EXACT and not capsys.readouterr().out
+
+
+@pytest.mark.long
 @pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(st.integers(1, 6), min_size=2, max_size=6), st.integers(0, 99))
@@ -141,18 +216,11 @@ def test_exact_mode_with_any_split(sizes, seed):
     assert error(ours, reference, model) < EXACT
 
 
-def test_sync_batchnorm_is_converted_and_turned_back():
-    model, data = cnn(nn.SyncBatchNorm), images(32)
-    ours, reference = trained_pair(model, data, F.cross_entropy, [AccumulateGradients(16), AccumulateBatchNorm(True)])
+def test_sync_batchnorm():
+    model = cnn(nn.SyncBatchNorm)
+    ours, reference = trained_pair(model, images(32), F.cross_entropy)
     assert error(ours, reference, model) < EXACT and type(ours.model[1]) is nn.SyncBatchNorm
-
-
-def test_sync_batchnorm_does_not_communicate_under_accumulation(monkeypatch):
-    monkeypatch.setattr(nn.SyncBatchNorm, "forward", None)
-    learn = learner(cnn(nn.SyncBatchNorm), images(32), 4, F.cross_entropy, [AccumulateGradients(16)])
-    with warns("BatchNorm on micro-batches", 3, 4):
-        learn.fit(1)
-    assert "forward" not in vars(learn.model[1])
+    assert "forward" not in vars(ours.model[1])
 
 
 def test_exact_mode_in_float32_with_a_mean_far_above_the_spread():
@@ -209,7 +277,7 @@ def test_replays_keep_dropout_masks_and_mixup_draws():
     mixer = MixUp()
     tape = Watch("before_batch", lambda learn: (learn.x, learn.y, mixer.yb1[0], mixer.lam))
     ours = learner(model, (x.float(), y), 8, CrossEntropyLossFlat(), [*exact(), mixer, tape])
-    ours.model[3].note = lambda mask: (len(mask) == 8 and masks.append(mask)) or mask  # not the examination's
+    ours.model[3].note = lambda mask: mask if IN_TRIAL.get() else masks.append(mask) or mask
     ours.fit(1, 1.0)
 
     def mixed_loss(pred, y, other, lam):
@@ -221,23 +289,23 @@ def test_replays_keep_dropout_masks_and_mixup_draws():
     assert len(masks) > 4 and error(ours, reference, model) < EXACT_FLOAT32
 
 
-def test_passes_are_reported_and_watchers_see_each_batch_once():
+def test_passes_are_reported_and_watchers_see_each_update_once():
     watchers = [Watch(event) for event in ("before_batch", "after_pred", "after_loss", "after_backward", "after_batch")]
-    learn = learner(cnn(), images(32), 4, LOSS, [*exact(), *watchers])
-    forwards = []
-    learn.model.register_forward_hook(lambda model, inputs, _: forwards.append(model.training and len(inputs[0]) == 4))
+    learn = learner(cnn(), images(32), 4, LOSS, [*exact(), *watchers, SkipValidation()])
+    learn.model.register_forward_pre_hook(rows := RealRows())
     learn.fit(1)
     learn.validate()
     passes = learn.accumulate_batch_norm.passes
-    assert len(passes) == 2 and sum(forwards) == 4 * sum(passes) > 16
-    assert [len(watcher.seen) for watcher in watchers] == [8, 8, 8, 2, 8]
+    assert len(passes) == 2 and len(rows.seen) == 4 * sum(passes) > 16
+    assert [len(watcher.seen) for watcher in watchers] == [2] * 5
 
 
 def test_max_passes_warns():
-    with warns("not settled", 2):
+    with pytest.warns(AccumulationWarning, match="approximate. Raise max_passes"):
         learner(cnn(), images(), 4, LOSS, exact(max_passes=2)).fit(1)
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("train_bn, freeze", [(True, []), (False, []), (False, [BnFreeze])])
 def test_frozen_layers(train_bn, freeze):
     def fit(learn):
@@ -263,16 +331,17 @@ def test_a_window_of_one_batch_is_stock(cbs):
     assert_same_training(*trained_pair(model, images(), LOSS, cbs(), bs=16), model, 1e-13)
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("name", MODELS)
 def test_sliding_mode_takes_one_pass_at_a_batch_of_one(name):
-    learn, forwards = learner(MODELS[name](), images(), 1, LOSS, sliding()), []
-    learn.dls.loaders[1] = loader(images(8), 8)
-    learn.model.register_forward_hook(lambda model, *_: forwards.append(model.training))
+    learn = learner(MODELS[name](), images(), 1, LOSS, [*sliding(), SkipValidation()])
+    learn.model.register_forward_pre_hook(rows := RealRows())
     learn.fit(2)
-    # The first window runs three times.
-    assert sum(forwards) == 2 * 37 + 3 * 16 and weights(learn.model).isfinite().all()
+    # The first window goes forward three more times.
+    assert len(rows.seen) == 2 * 37 + 3 * 16 and weights(learn.model).isfinite().all()
 
 
+@pytest.mark.long
 def test_sliding_statistics_converge_to_the_windows_gradient_when_nothing_changes():
     "With the weights held still and one window repeated, the priors become that window's own statistics."
     model, data = cnn(), images(4)
@@ -299,6 +368,7 @@ def test_sliding_running_statistics_with_uneven_batches_and_image_sizes(momentum
     )
 
 
+@pytest.mark.long
 def test_sliding_mode_learns_digits_one_at_a_time_through_fastais_head():
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     data = (x / 16).float().view(-1, 1, 8, 8)[:640], y[:640]
@@ -320,13 +390,14 @@ def test_a_pretrained_models_first_window_starts_from_its_running_statistics():
     assert (torch.cat(watch.seen) - real).norm() < 0.5 * (real - real.mean(0)).norm()
 
 
+@pytest.mark.long
 def test_check_accumulation_tells_the_modes_apart():
     model, data = cnn(), images(32)
-    assert "exact=True" in learner(model, data, 2, LOSS, sliding(32)).check_accumulation().causes[0]
+    assert "estimates" in learner(model, data, 2, LOSS, sliding(32)).check_accumulation().causes[0]
     assert learner(model, data, 2, LOSS, exact(32)).check_accumulation().exact
 
 
-def test_no_estimate_crosses_into_a_new_fit_or_survives_a_load():
+def test_no_estimate_crosses_into_a_new_fit():
     data = images()
     used = learner(cnn(), data, 4, F.cross_entropy, sliding())
     used.fit(2)
@@ -335,21 +406,21 @@ def test_no_estimate_crosses_into_a_new_fit_or_survives_a_load():
     fresh.load("start").fit(1)
     used.fit(1)
     assert torch.equal(weights(used.model), weights(fresh.model))
-    used.fit(2, cbs=Callback(before_train=lambda self: self.learn.load("start")))
-    assert torch.equal(weights(used.model), weights(fresh.model))
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.parametrize("cbs", [sliding, exact])
-def test_a_bad_micro_batch_costs_its_own_window_only(cbs, poison):
+@pytest.mark.parametrize("cbs, poison", [(sliding, torch.nan), (sliding, torch.inf), (exact, torch.nan)])
+def test_an_update_that_is_skipped_for_its_nan_does_not_spoil_the_later_ones(cbs, poison):
+    def skip(callback):
+        if not callback.loss.isfinite():
+            raise CancelStepException
+
     model, (x, y) = cnn(), images(48)
     x[21] = poison
     kept = [*range(16), *range(32, 48)]
     ours, clean = learner(model, (x, y), 4, LOSS, cbs()), learner(model, (x[kept], y[kept]), 4, LOSS, cbs())
-    with warns("BatchNorm not finite"):
-        ours.fit(1)
-    clean.fit(1)
-    assert_same_training(ours, clean, model)
+    for learn in ours, clean:
+        learn.fit(1, cbs=[Callback(before_step=skip), SkipValidation()])
+    assert error(ours, clean, model) < EXACT
 
 
 @pytest.mark.parametrize("cbs", [sliding, exact])
@@ -379,14 +450,6 @@ def test_sliding_priors_follow_the_loss_scale():
         learn.fit(1, 1e-3)
     assert growing.scaler.get_scale() == 16 * 2**6
     assert error(growing, steady, model) < 0.01
-
-
-def test_an_unknown_subclass_is_named_and_left_alone():
-    with warns("not converted", "1 (Doubling), 4 (Doubling)"):
-        model = convert_batchnorm(cnn(Doubling))
-    assert type(model[1]) is Doubling and type(model[8]) is AccumBatchNorm1d
-    with warns("not converted", "Doubling"):
-        learner(cnn(Doubling), images(), 4, LOSS, sliding()).fit(1)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -419,7 +482,7 @@ def test_layers_converted_by_hand_need_no_callback_and_stay_converted():
 def test_after_an_interrupt_the_model_is_stock_and_runs_without_the_library():
     learn = learner(cnn(), images(), 4, LOSS, exact())
     with pytest.raises(KeyboardInterrupt):
-        learn.fit(1, cbs=RaiseAt("after_loss", 6, KeyboardInterrupt))
+        learn.fit(1, cbs=RaiseAt("after_loss", 2, KeyboardInterrupt))
     torch.save(learn.model, "model.pt")
     script = """
 import sys, torch

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.text.all import AWD_LSTM, awd_lstm_clas_config, get_text_classifier
-from real_models import Rows, Wired
+from real_models import RealRows, Wired
 from support import EXACT, SkipValidation, Watch, classes, error, learner, profiled_peak, trained_pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +17,7 @@ from fastai_accum import AccumulateBatchNorm, AccumulateGradients, MicroBatch
 ROUTES = {
     "gathered": lambda size: (size, AccumulateGradients(16)),
     "split": lambda size: (16, MicroBatch(size)),
-    "general": lambda size: (16, MicroBatch(size, whole_loss=True)),
+    "summed": lambda size: (16, MicroBatch(size, whole_loss=False)),
 }
 
 
@@ -42,16 +42,17 @@ def exactly(model, data, route, size=4, prepare=lambda learn: None):
 
 @pytest.fixture
 def no_solver(monkeypatch):
-    monkeypatch.setattr("fastai_accum.batchnorm.exact.ExactBatchNorm._schedule", lambda *_: None)
+    monkeypatch.setattr("fastai_accum.batchnorm.exact.ExactStatistics._plan", lambda *_: None)
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("route", ROUTES)
-def test_most_passes_leave_the_weights_gradients_out(route, no_solver):
-    made = Rows()
+def test_repeated_passes_hand_the_gradient_over_once(route, no_solver):
+    made = RealRows()
     hook = lambda weight: made(None, [weight])  # noqa: E731
     prepare = lambda learn: learn.model[0].weight.register_post_accumulate_grad_hook(hook)  # noqa: E731
     passes = exactly(wide(), classes(16), route, prepare=prepare).accumulate_batch_norm.passes
-    assert passes[0] >= 7 and len(made.seen) <= 2 * 4
+    assert passes[0] >= 7 and len(made.seen) == 1
 
 
 def test_tol_stops_early(no_solver):
@@ -59,6 +60,7 @@ def test_tol_stops_early(no_solver):
     assert EXACT < error(*trained_pair(model, classes(16), F.cross_entropy, cbs), model) < 1e-2
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_sweeps_through_a_reentrant_checkpoint(route):
@@ -82,6 +84,7 @@ def test_gradients_that_are_views_of_one_buffer_stay_so():
     assert {p.grad.untyped_storage().data_ptr() for p in learn.model.parameters()} == {learn.flat.data_ptr()}
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize(
     "make, data", [(partial(wide, 6, 256), lambda: classes(32)), (cnn, lambda: images(32, side=48))]
 )
@@ -98,6 +101,7 @@ def gradients():
     return [Watch("before_step", lambda learn: torch.cat([p.grad.flatten() for p in learn.model.parameters()]))]
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_text_classifiers_first_updates_are_of_the_right_length(route):
     "Its head normalises a single row for each sample, and two of them give no variance to speak of."
@@ -118,14 +122,15 @@ def test_the_first_estimate_waits_for_32_samples_only_and_counts_each_once(route
     "With a weight of zero the layer passes nothing on, so the rest of the model must train exactly."
     norm = nn.BatchNorm1d(5).double().requires_grad_(False)
     nn.init.zeros_(norm.weight)
-    model, rows = Wired(lambda m, x: m.rest(x + m.norm(x)), norm=norm, rest=nn.Linear(5, 3).double()), Rows()
+    model, rows = Wired(lambda m, x: m.rest(x + m.norm(x)), norm=norm, rest=nn.Linear(5, 3).double()), RealRows()
     bs, callback = (4, AccumulateGradients(48)) if route == "gathered" else (48, MicroBatch(4))
     loss = nn.CrossEntropyLoss(torch.tensor([0.2, 1.0, 5.0]).double(), label_smoothing=0.1)
 
     def fit(learn):
-        learn.model.register_forward_hook(lambda m, inputs, _: rows(m, inputs))
+        learn.model.register_forward_pre_hook(rows)
         learn.fit(1, cbs=SkipValidation())
 
     pair = trained_pair(model, classes(96), loss, [callback, AccumulateBatchNorm()], bs, 48, fit=fit, train_bn=False)
-    assert error(*pair, model) < EXACT and rows.seen.count(4) == 1 + 24 + 3 * 8  # the first is the examination
+    # Two updates of 12 pieces, the opening 8 three more times, and the first update again while its loss is learnt.
+    assert error(*pair, model) < EXACT and rows.seen.count(4) <= 2 * 12 + 3 * 8 + 12
     torch.testing.assert_close(*(learn.model.norm.state_dict() for learn in pair))

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, params
+from real_models import RealRows
 from support import EXACT, SkipValidation, error, learner, randn
 from torch import nn
 from vision_models import cnn, images
@@ -51,6 +52,7 @@ def assert_alike(ours, reference, model):
     torch.testing.assert_close(dict(ours.model[0].named_buffers()), dict(model[0].named_buffers()), rtol=0, atol=0)
 
 
+@pytest.mark.long(one_in=3)
 @fillings
 def test_the_body_keeps_its_statistics_through_unfreezing_and_later_fits(bs, filling):
     model, data = pretrained(), images(32)
@@ -100,18 +102,19 @@ def test_nothing_to_freeze_is_said():
         AccumulateBatchNorm(freeze="body")
 
 
+@pytest.mark.long(one_in=4)
 @fillings
 @pytest.mark.parametrize("others", ["alone", "checkpoints", "exact BatchNorm"])
 def test_instance_norms_running_statistics_move_once(others, bs, filling):
-    model, rows = cnn(nn.InstanceNorm2d, track_running_stats=True, affine=True), set()
+    model = cnn(nn.InstanceNorm2d, track_running_stats=True, affine=True)
     model[4] = model[1]  # a layer that is called twice moves twice
     model[-2] = model[-2] if others == "exact BatchNorm" else nn.Identity()
     cbs = [filling(), AccumulateBatchNorm(others == "exact BatchNorm")]
     cbs += [CheckpointActivations("1")] * (others == "checkpoints")
-    model[1].register_forward_pre_hook(lambda _, xb: rows.add(len(xb[0])))
     ours = learner(model, images(36), bs, F.cross_entropy, cbs)
+    ours.model[3].register_forward_pre_hook(rows := RealRows())
     ours.fit(2, cbs=SkipValidation())  # where torch 2.6 rounds the statistics anew
-    assert max(rows) <= 4
+    assert rows.most <= 4
     reference = learner(model, ours.dls.train.new(bs=16), None, F.cross_entropy)
     reference.fit(2)
     assert error(ours, reference, model) < EXACT

@@ -64,6 +64,7 @@ def assert_same(ours, reference, model):
     assert not any("forward" in vars(module) for module in ours.model.modules())
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("modules", ["auto", ["blocks.?", Keywords], "blocks", ["stem", nn.BatchNorm2d]])
 def test_the_same_training(modules, frozen):
@@ -80,6 +81,7 @@ def norm_stack(depth=6):
     return nn.Sequential(*blocks).double()
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize(
     "bs, filling", [(4, lambda: AccumulateGradients(16)), (16, lambda: MicroBatch(4, whole_loss=True))]
 )
@@ -103,6 +105,7 @@ def test_it_changes_nothing_beside_other_callbacks(others):
     assert not torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.long
 def test_fastais_unet():
     def unet(*cbs):
         torch.manual_seed(0)
@@ -124,6 +127,7 @@ def test_fastais_unet():
     assert ours.checkpoint_activations.plan.after < 0.7 * ours.checkpoint_activations.plan.before
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("modules", ["auto", "gpt.transformer.h"])
 def test_hugging_face_with_its_own_loss(modules):
     model, ids = CausalLM(own_loss=True, dropout=0.1), padded_ids()
@@ -138,6 +142,7 @@ def tall():
     return nn.Sequential(nn.Linear(5, 32), *(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(48))).double()
 
 
+@pytest.mark.long
 def test_a_budget_is_met_with_no_more_recomputing_than_it_needs():
     recomputed, model = [], tall()
     for budget in 3.5e6, 5e6, 10e6:

@@ -37,6 +37,7 @@ def adapted(base, *cbs, seed=0, dropout=0.1, width=64):
     )
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("base", BASES)
 def test_save_and_load(base):
     (first := adapted(base)).fit(1, 0.01)
@@ -52,6 +53,7 @@ def test_save_and_load(base):
     assert torch.equal(weights(first.model), weights(second.model))
 
 
+@pytest.mark.long
 def test_resuming_on_a_stream_of_datasets():
     def build():
         model, items = task("LoRA")
@@ -63,11 +65,13 @@ def test_resuming_on_a_stream_of_datasets():
     check_resuming(build, stops=[4, 4, 4])
 
 
-@pytest.mark.parametrize("base", ["float", "4 bits", "8 bits"])
+@pytest.mark.long(one_in=3)
+@pytest.mark.parametrize("base", ["4 bits", "float", "8 bits"])
 def test_resuming(base):
     check_resuming(lambda: adapted(base, Resumable("run", 2), *[MicroBatch(4)] * (base != "8 bits")), stops=[4, 4])
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("base", BASES)
 def test_the_update_and_the_check(base):
     def trained(learn):
@@ -83,9 +87,9 @@ def test_the_update_and_the_check(base):
     assert (trained(split) - trained(whole)).norm() < 1e-4 * (trained(whole) - start).norm()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("base", BASES)
-def test_the_budget_is_true(base, monkeypatch):
-    monkeypatch.setattr("fastai_accum.budget.chooser._WORTH_IT", 0)  # or the timings would decide on checkpoints
+def test_the_budget_is_true(base):
     learn = adapted(base, width=320)
     learn.dls.train = learn.dls.valid = [learn.dls.train.one_batch()] * 2  # a forecast is for the first batch
     tensors = {each.data_ptr(): each.nbytes for each in learn.model.state_dict().values() if torch.is_tensor(each)}

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import transformers as hf
 from fastai.basics import accuracy
 from keyword_models import SMALL, TEXT, collate, llama, ours, reference, task
+from real_models import Rows
 from support import EXACT_FLOAT32, error, said
 from test_hugging_face import assert_exact
 from torch.utils.data import DataLoader
@@ -31,11 +32,12 @@ def documents(count=21):
 
 
 def longest_input(layer):
-    seen = []
-    layer.register_forward_pre_hook(lambda _, xb: seen.append(xb[0].shape[:-1].numel()))
-    return lambda: max(seen)
+    rows = Rows()
+    layer.register_forward_pre_hook(lambda layer, xb: rows(layer, [xb[0].flatten(0, -2)]))
+    return lambda: rows.most
 
 
+@pytest.mark.long(one_in=5)
 @ways
 @pytest.mark.parametrize("keywords", [{}, {"return_flash_attn_kwargs": True, "return_seq_idx": True}])
 def test_a_packed_row(way, keywords):
@@ -86,6 +88,7 @@ def test_a_loss_of_the_users_on_a_packed_row():
     assert error(learn, expected, model) < EXACT_FLOAT32
 
 
+@pytest.mark.long(one_in=5)
 @ways
 @pytest.mark.parametrize("count", [lambda y: (y != -100).sum(), lambda y: int((y[:, 1:] != -100).sum())])
 def test_num_items_in_batch(way, count):
@@ -140,6 +143,7 @@ def illustrated(make):
     return model.double(), items
 
 
+@pytest.mark.long(one_in=5)
 @ways
 @pytest.mark.parametrize("make", [llava, qwen])
 def test_images_go_with_their_rows(way, make):
@@ -150,9 +154,9 @@ def test_images_go_with_their_rows(way, make):
     assert longest() < with_images(items[:8])["input_ids"].numel() * 0.6
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["packed", "llava", "qwen"])
-def test_a_budget_and_the_check(name, monkeypatch):
-    monkeypatch.setattr("fastai_accum.budget.chooser._WORTH_IT", 0)  # or the timings would decide on checkpoints
+def test_a_budget_and_the_check(name):
     if name == "packed":
         model, items, collator = llama(use_cache=False).double(), documents(), hf.DataCollatorWithFlattening()
     else:
@@ -163,8 +167,7 @@ def test_a_budget_and_the_check(name, monkeypatch):
     assert learn.micro_batch.micro_size < 8 and learn.check_accumulation().exact
 
 
-def test_padding_is_not_cut_beside_uneven_images():
+def test_pad_idx_beside_uneven_images():
     model, items = illustrated(llava)
     learn, expected = pair(model, items, with_images, lambda: (8, [MicroBatch(3, pad_idx=0)]))
-    _, (message,) = said(assert_exact, learn, expected, model)
-    assert "images" in message
+    assert_exact(learn, expected, model)

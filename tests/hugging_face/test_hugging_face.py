@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+from array import array
 from functools import partial
 
 import peft
@@ -14,10 +15,12 @@ import torch.nn.functional as F
 from fastai.basics import DataLoader, Perplexity, accuracy, load_learner
 from fastai.callback import schedule  # noqa: F401
 from keyword_models import TASKS, WORDS, collate, llama, ours, reference, sentence, task, torch_loader
+from real_models import RealRows, Wired, own_loss
 from support import (
     EXACT_FLOAT32,
     CpuMixedPrecision,
     RaiseAt,
+    SkipValidation,
     Watch,
     classes,
     error,
@@ -34,6 +37,7 @@ from wording import refuses
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, ChunkOutputLayer, MicroBatch, hf_learner
 from fastai_accum.utils.sizes import read_bytes
+from fastai_accum.utils.trials import IN_TRIAL
 
 LANGUAGE = ["causal", "capped", "LoRA", "masked", "sequence to sequence"]
 
@@ -45,6 +49,7 @@ def assert_exact(learn, expected, model, fit=lambda learn: learn.fit_one_cycle(2
     torch.testing.assert_close(recorded_losses(learn), recorded_losses(expected), rtol=1e-5, atol=0, check_dtype=False)
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("name", TASKS)
 @pytest.mark.parametrize("cbs", [list, lambda: [MicroBatch(3)]], ids=["whole", "split"])
 def test_tasks(name, cbs):
@@ -54,6 +59,7 @@ def test_tasks(name, cbs):
     assert type(learn.model) is type(model) and learn.model.state_dict().keys() == model.state_dict().keys()
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("name", LANGUAGE)
 @pytest.mark.parametrize(
     "bs, cbs", [(2, lambda: [AccumulateGradients(8)]), (8, lambda: [MicroBatch(3, pad_idx=0)])], ids=["gathered", "cut"]
@@ -85,6 +91,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
 def test_loaders(make):
     model, items = task("causal")
@@ -98,6 +105,7 @@ def test_a_shuffled_loader_is_shuffled_and_stays_the_users():
     assert not torch.equal(*first.seen) and first.seen[0].sum() == first.seen[1].sum() and dl.collate_fn is collate
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("name", LANGUAGE)
 @pytest.mark.parametrize("cbs", [list, lambda: [MicroBatch(2), ChunkOutputLayer()]], ids=["whole", "split"])
 def test_the_validation_loss_and_perplexity_are_per_token(name, cbs):
@@ -133,6 +141,7 @@ def test_validation_does_not_hold_the_whole_batchs_logits():
     assert profiled_peak(learn.validate) < 0.4 * ids.numel() * 4000 * 4
 
 
+@pytest.mark.long
 def test_lr_find_leaves_the_weights():
     model, items = task("causal")
     learn = ours(model, torch_loader(items), [MicroBatch(3), ChunkOutputLayer()])
@@ -196,6 +205,7 @@ def test_an_adapter_is_saved():
     torch.testing.assert_close(again(ids).logits, learn.model(ids).logits)
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("make", [torch_loader, *LOADERS.values()], ids=["torch's", *LOADERS])
 def test_export(make):
     model, items = task("classification")
@@ -220,6 +230,7 @@ def test_to_budget_chunks_a_large_vocabulary_and_keeps_the_budget():
     assert "ChunkOutputLayer()" in learn.within_budget.plan.code and error(learn, expected, model) < 1e-4
 
 
+@pytest.mark.long
 def test_to_budget_leaves_logits_that_are_read():
     model, ids = llama(vocab_size=8000), torch.randint(8000, (4, 64))
 
@@ -260,14 +271,13 @@ def test_other_batches_are_named(dl, cause):
         hf_learner(llama(), dl).fit(1)
 
 
-def test_a_fit_that_trains_nothing_says_so():
-    ids = torch.randint(WORDS, (4, 5))
-    learn = ours(llama(), [{"input_ids": ids, "labels": ids * 0 - 100}], [MicroBatch(2)])
-    assert "every target" in said(learn.fit, 1)[1][0]
-    learn = learner(mlp(), classes()[:1], 4, F.cross_entropy, [AccumulateGradients(8)])
-    assert "no targets" in said(learn.fit, 1)[1][0]
+def test_an_update_whose_labels_are_all_ignored_leaves_the_weights():
+    model, ids = llama(), torch.randint(WORDS, (4, 5))
+    (learn := ours(model, [{"input_ids": ids, "labels": ids * 0 - 100}], [MicroBatch(2)])).fit(1)
+    assert torch.equal(weights(learn.model), weights(model))
 
 
+@pytest.mark.long
 def test_transformers_is_not_imported():
     subprocess.run(
         [sys.executable, "-c", "import sys, fastai_accum; assert 'transformers' not in sys.modules"], check=True
@@ -275,13 +285,29 @@ def test_transformers_is_not_imported():
 
 
 @pytest.mark.parametrize("name", ["causal", "classification"])
-def test_checkpoints_leave_the_models_own_loss_proved(name):
+def test_with_checkpoints_the_models_own_loss_takes_one_pass(name):
     model, items = task(name, 8)
-    verdicts = Watch("after_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
-    ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.layer*.0"), verdicts]).fit(1)
-    assert "runs once, since the loss is made of sums" in verdicts.seen[0]
+    learn = ours(model, torch_loader(items), [MicroBatch(1), CheckpointActivations("*.layer*.0"), SkipValidation()])
+    learn.model.get_input_embeddings().register_forward_pre_hook(rows := RealRows())
+    learn.fit(1)
+    assert list(rows.seen) == [1] * (1 + 8)  # the first places the checkpoints
 
 
+def test_a_loss_that_returns_the_models_own_takes_one_pass_without_padding_or_logits(monkeypatch):
+    monkeypatch.setattr("fastai_accum.core.router.SMALL_PREDICTIONS", 100)  # as the logits of a real model are large
+    model, items = task("causal", 16)
+    learn = reference(model, torch_loader(items), [MicroBatch(2, pad_idx=0), ChunkOutputLayer(), SkipValidation()])
+    learn.model, learn.loss_func = Wired(lambda m, batch: m.net(**batch), net=learn.model.model), own_loss
+    positions = array("q")
+    learn.model.net.lm_head.register_forward_pre_hook(
+        lambda _, xb: None if IN_TRIAL.get() or not torch.is_grad_enabled() else positions.append(xb[0].shape[1])
+    )
+    assert_exact(learn, reference(model, torch_loader(items)), model, lambda learn: learn.fit(1))
+    lengths = [sorted((len(item["input_ids"]) for item in part), reverse=True) for part in (items[:8], items[8:])]
+    assert list(positions) == [length for own in lengths for length in own[::2]]
+
+
+@pytest.mark.long
 def test_the_least_budget_covers_the_sample_with_the_most_targets():
     model = LlamaForCausalLM(
         LlamaConfig(vocab_size=6000, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)

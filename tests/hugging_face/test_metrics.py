@@ -38,6 +38,7 @@ def expected(*args, **kwargs):
     return pytest.approx([right, 1 - right, near, f1_score(labels, logits.argmax(1), average="macro")], abs=1e-6)
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("name", "shift"), [("causal", 1), ("LoRA", 1), ("masked", 0), ("sequence to sequence", 0)])
 def test_language_models(name, shift, way):

@@ -1,7 +1,6 @@
 """What a fine-tuning job meets besides its batches: optimizers, new tokens, generation and pairs."""
 
 import copy
-import sys
 import warnings
 from functools import partial
 
@@ -39,6 +38,7 @@ def test_no_validation_set_is_no_cause_for_a_warning():
     assert not [each for each in caught if "empty" in str(each.message)]
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("opt", [Adam, ranger, torch.optim.AdamW])
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_new_tokens_keep_the_old_rows_state(is_tied, opt):
@@ -59,6 +59,7 @@ def test_new_tokens_keep_the_old_rows_state(is_tied, opt):
     assert (learn.model.lm_head.weight is learn.model.get_input_embeddings().weight) == is_tied
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("position", [1, 2])
 def test_a_new_decoder_block_runs_or_is_reported(position):
     def grow(is_counted, model):
@@ -80,6 +81,7 @@ def test_a_new_decoder_block_runs_or_is_reported(position):
     torch.testing.assert_close(weights(learn.model), weights(expected.model), rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("event", ["before_batch", "after_step", "after_epoch"])
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_generating_in_a_callback(event, do_sample):
@@ -93,6 +95,7 @@ def test_generating_in_a_callback(event, do_sample):
     assert error(learn, expected, model) < EXACT_FLOAT32 and seen[0].shape == (5, 6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("words", [WORDS, 4000])
 def test_a_budget_for_a_pairwise_loss(words):
     def loss(logits, labels):
@@ -108,17 +111,7 @@ def test_a_budget_for_a_pairwise_loss(words):
     assert error(learn, expected, model) < EXACT_FLOAT32 and min(rows) > 1
 
 
-def test_a_known_loss_is_not_traced_again():
-    def count(frame, event, _):
-        traced.append(event == "call" and frame.f_code.co_filename.endswith("tape.py"))
-
-    (model, items), traced = task("LoRA", 32), []
-    counting = Callback(after_step=lambda own: sys.setprofile(count if own.train_iter == 2 else None))
-    ours(model, torch_loader(items), [MicroBatch(2), counting]).fit(1)
-    assert traced and not any(traced)
-
-
-def test_a_known_loss_that_gains_a_term_takes_the_general_route():
+def test_a_models_loss_that_gains_a_term_in_the_middle_of_a_fit():
     def fitted(cbs):
         def add_term(_, args, output):
             if learn.train_iter > 1:
@@ -133,6 +126,7 @@ def test_a_known_loss_that_gains_a_term_takes_the_general_route():
     assert error(fitted([MicroBatch(2)]), fitted([]), model) < EXACT_FLOAT32
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("whole_loss", ["auto", True])
 def test_dpo_against_the_model_without_its_adapter(whole_loss):
     def fitted(cbs):

@@ -19,7 +19,7 @@ from fastai.basics import (
     load_learner,
 )
 from fastai.text.all import LMDataLoader
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from support import (
     EXACT,
@@ -104,6 +104,7 @@ MODELS = {
 }
 
 
+@pytest.mark.long(one_in=7)
 @ways
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
 def test_models(way, options):
@@ -124,6 +125,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.long(one_in=7)
 @ways
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 def test_losses(way, loss):
@@ -131,6 +133,7 @@ def test_losses(way, loss):
     assert_exact(*chunked_pair(model, text(), loss, way), model)
 
 
+@pytest.mark.long(one_in=7)
 @ways
 @pytest.mark.parametrize("loss", [CrossEntropyLossFlat, LabelSmoothingCrossEntropyFlat, FocalLossFlat])
 def test_fastais_losses(way, loss):
@@ -138,6 +141,7 @@ def test_fastais_losses(way, loss):
     assert_exact(*chunked_pair(model, text(), loss(), way), model, EXACT_FLOAT32)
 
 
+@pytest.mark.long(one_in=4)
 @ways
 def test_a_hugging_face_models_own_loss(way):
     model, ids = CausalLM(own_loss=True), padded_ids(37)
@@ -145,6 +149,7 @@ def test_a_hugging_face_models_own_loss(way):
     assert_exact(*chunked_pair(model, (ids, ids), lambda output, _: output.loss, way), model, EXACT_FLOAT32)
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("splitting", [list, lambda: [MicroBatch(3)]], ids=["alone", "split"])
 @pytest.mark.parametrize("loss", [token_loss, CrossEntropyLossFlat()], ids=["torch's", "fastai's"])
 def test_language_model_learner(splitting, loss):
@@ -212,6 +217,7 @@ def test_the_general_route_splits_what_lies_before_the_layer():
     assert_exact(*chunked_pair(model, text(), flat, lambda: ([MicroBatch(3, whole_loss=True)], 16)), model)
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("way", [WAYS["alone"], WAYS["split"]], ids=["alone", "split"])
 @pytest.mark.parametrize("event", ["after_backward", "after_step", "after_batch"])
 def test_logits_that_are_read_late_are_those_from_before_the_step(way, event):
@@ -224,6 +230,7 @@ def test_logits_that_are_read_late_are_those_from_before_the_step(way, event):
     torch.testing.assert_close(pickle.loads(pickle.dumps(ours.watch.seen[0])), reference.watch.seen[0])
 
 
+@pytest.mark.long(one_in=4)
 @ways
 def test_metrics_and_get_preds_have_the_logits(way):
     model, data = Words(), (text()[0], text()[0])
@@ -263,6 +270,7 @@ def test_it_is_exported_and_leaves_the_model_as_it_was():
     assert load_learner("export.pkl").chunk_output_layer._layer is None
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("splitting", [list, lambda: [MicroBatch(2)]], ids=["alone", "split"])
 def test_the_logits_take_no_room_in_training_or_validation(splitting):
     model, data = Words(words=4000, width=4).float(), (text(8, 128, 4000)[0],) * 2
@@ -326,9 +334,14 @@ ENDS = [
 ]
 
 
-@settings(max_examples=500)
-@given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(ENDS), st.booleans())
-def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(steps, end, is_frozen):
+@pytest.mark.long(one_in=10)
+@pytest.mark.parametrize("turn", range(10))
+def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(turn):
+    cases = given(st.lists(st.sampled_from(STEPS), max_size=5), st.sampled_from(ENDS), st.booleans())
+    seed(turn)(settings(max_examples=50)(cases(assert_as_torch)))()
+
+
+def assert_as_torch(steps, end, is_frozen):
     tensors = [torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(3, 4, 2), (5, 2), (5,)]]
 
     tensors[1:] = [each.requires_grad_(not is_frozen) for each in tensors[1:]]
@@ -344,6 +357,7 @@ def test_any_steps_on_deferred_logits_give_torchs_values_and_gradients(steps, en
     torch.testing.assert_close(outcome(tensor.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_penalty_on_the_gradient(frozen):
     def penalise(callback):
@@ -357,6 +371,7 @@ def test_a_penalty_on_the_gradient(frozen):
     assert error(*chunked_pair(model, text(), flat, WAYS["alone"], shared=shared), model) < EXACT
 
 
+@pytest.mark.long(one_in=4)
 @ways
 def test_the_weight_is_not_copied_for_logits_that_nothing_reads(way, monkeypatch):
     unread = []

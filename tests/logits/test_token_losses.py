@@ -91,6 +91,7 @@ def assert_exact(ours, reference, model):
     torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
 
 
+@pytest.mark.long(one_in=13)
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("size", [None, 1, 3, 4])
 @pytest.mark.parametrize("name", COUPLED)
@@ -99,6 +100,7 @@ def test_losses_that_compare_samples(name, size, frozen):
     assert_exact(*chunked_pair(model, texts(), COUPLED[name](Words()), lambda: (cbs, 16)), model)
 
 
+@pytest.mark.long(one_in=7)
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("name", SEPARABLE)
 def test_distillation(name, way):
@@ -117,11 +119,13 @@ class Calibrated(Words):
         return 3 * torch.tanh(super().forward(ids) / self.temperature + self.offset)
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 def test_a_learnt_temperature_and_bias(way):
     assert_exact(*chunked_pair(model := Calibrated(), texts(), flat, way), model)
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("name", ["DPO", "GRPO", "KL", "metric"])
 def test_the_logits_of_the_batch_are_never_held(name, monkeypatch):
     monkeypatch.setattr(projection, "FEWEST_ROWS", 16)

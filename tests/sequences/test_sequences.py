@@ -91,6 +91,7 @@ def test_under_autocast(options):
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[1].norm()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_memory_grows_as_the_root_or_not_at_all():
     def peak(loop, length):
@@ -137,6 +138,7 @@ class Forget(Watch):
         self.before_batch = lambda: setattr(self.learn.model, "state", None)
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("loss", [F.cross_entropy, lambda pred, y: F.cross_entropy(pred, y) + pred.square().mean()])
 @pytest.mark.parametrize("bs, cbs", [(16, list), (4, lambda: [AccumulateGradients(16)])])
 @pytest.mark.parametrize("chunk", [3, 7])

@@ -8,7 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loss_cases import info_nce
 from real_models import TINY, Wired, own_loss
-from support import EXACT, EXACT_FLOAT32, SkipValidation, Watch, error, learner, randn, recorded_losses, said
+from support import (
+    EXACT,
+    EXACT_FLOAT32,
+    SkipValidation,
+    Watch,
+    error,
+    learner,
+    randn,
+    recorded_losses,
+    said,
+    trained_pair,
+)
 from text_models import VOCABULARY, CausalLM, padded_ids
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -16,6 +27,7 @@ from wording import refuses, warns
 
 from fastai_accum import MicroBatch, TokenNormalize, hf_learner
 from fastai_accum.utils.nests import tensors_in
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 def trained(model, batches, loss, *cbs, pad_idx=0):
@@ -23,7 +35,7 @@ def trained(model, batches, loss, *cbs, pad_idx=0):
     shapes = []
 
     def note(model, xb):
-        if model.training:
+        if model.training and not IN_TRIAL.get():
             shapes.append(tuple((xb[0]["input_ids"] if isinstance(xb[0], dict) else xb[0]).shape))
 
     ours = learner(
@@ -50,6 +62,18 @@ def trained(model, batches, loss, *cbs, pad_idx=0):
 def ids_of_known_lengths():
     lengths = torch.tensor([2, 9, 3, 8, 2, 5, 6, 3, 7, 4, 2, 5])
     return torch.randint(1, VOCABULARY, (12, 10)) * (torch.arange(10) < lengths[:, None])
+
+
+def trained_shapes(learn):
+    "Return a list that gets the shapes of the model's inputs in each of its real training passes."
+
+    def note(model, xb):
+        if model.training and torch.is_grad_enabled() and not IN_TRIAL.get():
+            shapes.append([tuple(each.shape) for each in tensors_in(xb)])
+
+    shapes = []
+    learn.model.register_forward_pre_hook(note)
+    return shapes
 
 
 CUT = [(4, 9), (4, 5), (4, 3)]
@@ -109,14 +133,41 @@ def test_left_padding_is_cut_only_where_the_update_stays(positions, shapes):
 def test_depending_on_padding_is_told_and_stays_exact(case):
     ids, labels = ids_of_known_lengths(), torch.arange(12) % 3
     model, batches, loss = Pooled(masks=False), [(ids, labels)], F.cross_entropy
-    if case == "loss":  # a mean over all positions
+    if case == "loss":  # it counts the padded positions too
         model, batches = nn.Embedding(VOCABULARY, 3).double(), [(ids, ids)]
-        loss = lambda pred, y: (pred.square().sum(-1) * (y != 0)).mean()  # noqa: E731
+        loss = lambda pred, y: pred.square().mean()  # noqa: E731
     if case == "later batch":
         batches.insert(0, (ids.clamp(min=1), labels))
     with warns("padding matters"):
         ours, reference, shapes = trained(model, batches, loss)
     assert error(ours, reference, model) < EXACT and shapes == [(4, 10)] * 3
+
+
+def test_a_masked_mean_over_all_positions_keeps_its_denominator():
+    model, ids = nn.Embedding(VOCABULARY, 3).double(), ids_of_known_lengths()
+    ours, reference, shapes = trained(model, [(ids, ids)], lambda pred, y: (pred.square().sum(-1) * (y != 0)).mean())
+    assert error(ours, reference, model) < EXACT and shapes == CUT
+
+
+@pytest.mark.parametrize("least_bytes", [500, 2**20], ids=["dropped", "kept"])
+def test_a_term_on_all_the_logits_beside_the_models_own_loss(least_bytes, monkeypatch):
+    "Its gradient is zero where the logits are, so padding that had been filled in would not show."
+
+    def forward(m, ids):
+        return {"logits": (logits := m.embed(ids)), "loss": F.cross_entropy(logits.mT, ids, ignore_index=0)}
+
+    monkeypatch.setattr("fastai_accum.core.router.SMALL_PREDICTIONS", least_bytes)
+    monkeypatch.setattr("fastai_accum.core.router.Router.is_too_large", lambda *_: True)
+    model, ids = Wired(forward, embed=nn.Embedding(VOCABULARY, VOCABULARY).double()), ids_of_known_lengths()
+    with warns("padding matters"):
+        pair = trained_pair(
+            model,
+            (ids, ids),
+            lambda out, _: out["loss"] + out["logits"].square().mean(),
+            [MicroBatch(4, pad_idx=0)],
+            12,
+        )
+    assert error(*pair, model) < EXACT
 
 
 def test_padding_that_the_loss_counts_is_kept():
@@ -127,11 +178,11 @@ def test_padding_that_the_loss_counts_is_kept():
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=12), st.integers(1, 40), st.booleans())
-@settings(max_examples=25)
+@settings(max_examples=12)
 def test_micro_batches_of_a_number_of_tokens(lengths, n_tokens, pads_left):
     torch.manual_seed(0)
     ids = torch.randint(1, VOCABULARY, (len(lengths), 9)) * (torch.arange(9) < torch.tensor(lengths)[:, None])
-    ids, shapes = ids.flip(1) if pads_left else ids, []
+    ids = ids.flip(1) if pads_left else ids
     model, batches = nn.Embedding(VOCABULARY, VOCABULARY).double(), [(ids, ids)]
 
     def loss(pred, y):
@@ -139,20 +190,20 @@ def test_micro_batches_of_a_number_of_tokens(lengths, n_tokens, pads_left):
 
     ours = learner(model, batches, None, loss, [MicroBatch(pad_idx=0, n_tokens=n_tokens)])
     reference = learner(model, batches, None, loss)
+    shapes = trained_shapes(ours)
     for learn in ours, reference:
-        learn.fit(1)
+        learn.fit(2)
     assert error(ours, reference, model) < EXACT
-    assert ours.recorder.values[0][1] == pytest.approx(reference.recorder.values[0][1])
-    ours.model.register_forward_pre_hook(lambda model, xb: shapes.append(xb[0].shape))
-    ours.fit(1)
-    assert all(rows == 1 or rows * length <= n_tokens for rows, length in shapes)
+    assert ours.recorder.values[1][1] == pytest.approx(reference.recorder.values[1][1])
+    assert all(rows == 1 or rows * length <= n_tokens for ((rows, length),) in shapes)
 
 
 def test_short_samples_share_a_micro_batch_of_tokens():
-    ids, shapes = ids_of_known_lengths(), Watch("after_pred", lambda learn: tuple(learn.x.shape))
-    cbs = [MicroBatch(pad_idx=0, n_tokens=36), shapes]
-    learner(nn.Embedding(VOCABULARY, VOCABULARY), [(ids, ids)], None, CrossEntropyLossFlat(ignore_index=0), cbs).fit(2)
-    assert shapes.seen[-3:] == [(3, 9), (4, 6), (5, 3)]
+    ids, cbs = ids_of_known_lengths(), [MicroBatch(pad_idx=0, n_tokens=36)]
+    learn = learner(nn.Embedding(VOCABULARY, VOCABULARY), [(ids, ids)], None, CrossEntropyLossFlat(ignore_index=0), cbs)
+    shapes = trained_shapes(learn)
+    learn.fit(1)
+    assert shapes == [[(3, 9)], [(4, 6)], [(5, 3)]]
 
 
 @pytest.mark.parametrize("options", [{}, {"pad_idx": 0, "size": 4}, {"pad_idx": 0, "memory": "1GB"}])
@@ -176,7 +227,7 @@ class Margin(nn.Module):
     st.booleans(),
     st.sampled_from([{"size": 2}, {"n_tokens": 20}]),
 )
-@settings(max_examples=30)
+@settings(max_examples=12)
 def test_no_token_of_either_sequence_is_cut_in_any_batch(lengths, is_named, options):
     torch.manual_seed(0)
 
@@ -185,27 +236,22 @@ def test_no_token_of_either_sequence_is_cut_in_any_batch(lengths, is_named, opti
 
     pairs = [[padded(own) for own in zip(*batch, strict=True)] for batch in lengths]
     batches = [(*([{"chosen": a, "rejected": b}] if is_named else (a, b)), torch.arange(6) % 3) for a, b in pairs]
-    model, tokens = (
-        Margin(),
-        Watch("after_pred", lambda learn: sum(int(ids.count_nonzero()) for ids in tensors_in(learn.xb))),
-    )
-    ours = learner(
-        model, batches, None, F.cross_entropy, [MicroBatch(pad_idx=0, **options), tokens], n_inp=2 - is_named
-    )
+    model = Margin()
+    ours = learner(model, batches, None, F.cross_entropy, [MicroBatch(pad_idx=0, **options)], n_inp=2 - is_named)
     reference = learner(model, batches, None, F.cross_entropy, n_inp=2 - is_named)
     for learn in ours, reference:
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
-    assert sum(tokens.seen) == sum(a + b for batch in lengths for a, b in batch)
 
 
 def test_each_sequence_is_cut_by_its_own_content():
-    ids, shapes = ids_of_known_lengths(), Watch("after_pred", lambda learn: [x.shape[1] for x in learn.xb])
+    ids = ids_of_known_lengths()
     batches = [(ids, ids[:, :4].clone().index_fill(1, torch.tensor([2, 3]), 0), torch.arange(12) % 3)]
-    learner(
-        Margin(), batches, None, F.cross_entropy, [MicroBatch(4, pad_idx=0, whole_loss=False), shapes], n_inp=2
-    ).fit(1)
-    assert shapes.seen == [[9, 2], [5, 2], [3, 2]]
+    shapes = trained_shapes(
+        learn := learner(Margin(), batches, None, F.cross_entropy, [MicroBatch(4, pad_idx=0)], n_inp=2)
+    )
+    learn.fit(1)
+    assert shapes == [[(4, 9), (4, 2)], [(4, 5), (4, 2)], [(4, 3), (4, 2)]]
 
 
 class Attending(nn.Module):

@@ -6,15 +6,18 @@ import torch.nn.functional as F
 from fastai.text.all import (
     Callback,
     CrossEntropyLossFlat,
+    DataLoader,
     FocalLoss,
     LabelSmoothingCrossEntropy,
     LMDataLoader,
     Perplexity,
 )
+from real_models import RealRows, own_loss
 from support import (
     EXACT,
     EXACT_FLOAT32,
     ClassesFirst,
+    SkipValidation,
     Watch,
     accumulation_error,
     error,
@@ -28,9 +31,9 @@ from support import (
 )
 from text_models import VOCABULARY, CausalLM, awd_lstm_learner, padded_ids, token_loss
 from torch import nn
-from wording import warns
+from torch.nn.utils.rnn import pad_sequence
 
-from fastai_accum import AccumulateGradients, TokenNormalize
+from fastai_accum import AccumulateGradients, MicroBatch, TokenNormalize
 
 
 def unreduced(pred, y, ignore):
@@ -60,6 +63,7 @@ WAYS = {
 }
 
 
+@pytest.mark.long(one_in=10)
 @pytest.mark.parametrize("bs", [1, 4, 16])
 @pytest.mark.parametrize("ignore", [-1, -100, 0])
 @pytest.mark.parametrize("way", WAYS)
@@ -91,11 +95,11 @@ def test_pixels_of_a_regression():
     assert accumulation_error(mlp(), (randn(37, 5), y), nn.MSELoss(), cbs, reference_loss=masked) < EXACT
 
 
-def test_a_mean_of_per_sample_means_warns():
+def test_a_mean_of_per_sample_means_is_refused():
     def loss(pred, y):
         return (unreduced(pred, y, -100).sum(1) / (y >= 0).sum(1)).mean()
 
-    with warns("not over tokens"):
+    with pytest.raises(ValueError, match="cannot make them weigh the same"):
         learner(ClassesFirst(), padded_tokens(shortest=1), 4, loss, [TokenNormalize()]).fit(1)
 
 
@@ -134,6 +138,7 @@ class UseModelsLoss(Callback):
         self.learn.loss_grad, self.learn.loss = self.own, self.own.clone()
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("bs", [1, 4])
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("by_callback", [False, True])
@@ -148,25 +153,78 @@ def test_a_model_that_returns_its_own_loss(by_callback, normalize, bs):
         assert ours.validate()[0] == pytest.approx(reference.model(ids).loss.item(), rel=1e-6)
 
 
-def test_a_models_own_coupled_loss_warns():
+def test_a_models_own_coupled_loss():
     class Contrastive(ClassesFirst):
         def forward(self, x):
             features = self.body(x)
             return {"loss": F.cross_entropy(features @ features.flip(1).T, torch.arange(len(x)))}
 
-    learn = learner(
-        Contrastive(), (randn(16, 5), randn(16)), 4, lambda output, y: output["loss"], [AccumulateGradients(16)]
-    )
-    with warns("coupled loss"):
+    assert accumulation_error(Contrastive(), (randn(16, 5), randn(16)), own_loss) < EXACT
+
+
+def masked_sum(pred, y):
+    return (-pred.log_softmax(1).gather(1, y.clamp(min=0)[:, None])[:, 0] * (y >= 0)).sum()
+
+
+def logging(pred, y):
+    logged.append((loss := F.cross_entropy(pred, y)).item())
+    return loss
+
+
+logged = []
+TOKEN_MEANS = {
+    "torch's": F.cross_entropy,
+    "flattened": lambda pred, y: F.cross_entropy(pred.mT.flatten(0, 1), y.flatten()),
+    "picked": lambda pred, y: F.cross_entropy(pred.mT[y >= 0], y[y >= 0]),
+    "picked afterwards": lambda pred, y: unreduced(pred, y, -100)[y >= 0].mean(),
+    "sum over a count": lambda pred, y: F.cross_entropy(pred, y, reduction="sum") / (y >= 0).sum(),
+    "masked": lambda pred, y: masked_sum(pred, y) / (y >= 0).double().sum(),
+    "Python's count": lambda pred, y: masked_sum(pred, y) / (y >= 0).sum().item(),
+    "clamped count": lambda pred, y: masked_sum(pred, y) / (y >= 0).sum().clamp(min=1),
+    "guarded count": lambda pred, y: masked_sum(pred, y) / ((y >= 0).double().sum() + 1e-8),
+    "reciprocal": lambda pred, y: masked_sum(pred, y) * (1 / (y >= 0).double().sum()),
+    "normalised mask": lambda pred, y: (unreduced(pred, y, -100) * ((y >= 0) / (y >= 0).double().sum())).sum(),
+    "by rows first": lambda pred, y: unreduced(pred, y, -100).sum(1).sum() / (y >= 0).sum(1).sum(),
+    "ratio of means": lambda pred, y: unreduced(pred, y, -100).mean() / (y >= 0).double().mean(),
+    "logging": logging,
+}
+
+
+def uneven_loader(texts, bs):
+    "Each batch is padded to its own longest text, so the batches cannot be joined."
+
+    def collate(items):
+        return tuple(
+            pad_sequence(own, True, fill) for own, fill in zip(zip(*items, strict=True), (0, -100), strict=True)
+        )
+
+    return DataLoader(texts, bs=bs, create_batch=collate)
+
+
+@pytest.mark.long(one_in=3)
+@pytest.mark.parametrize("is_split", [False, True], ids=["gathered", "split"])
+@pytest.mark.parametrize("loss", TOKEN_MEANS.values(), ids=TOKEN_MEANS)
+def test_any_token_mean_on_uneven_text_is_exact_and_takes_one_pass(loss, is_split):
+    model = ClassesFirst()
+    texts = [(randn(length, 5), torch.randint(3, (length,))) for length in torch.randint(1, 12, (48,)).tolist()]
+    cbs = [MicroBatch(4) if is_split else AccumulateGradients(16), SkipValidation()]
+    ours = learner(model, uneven_loader(texts, 16 if is_split else 4), None, loss, cbs)
+    reference = learner(model, uneven_loader(texts, 16), None, loss, [SkipValidation()])
+    ours.model.register_forward_pre_hook(rows := RealRows())
+    for learn in ours, reference:
         learn.fit(1)
+    assert error(ours, reference, model) < EXACT
+    torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
+    assert sum(rows.seen) <= 48 + 16 * is_split  # `MicroBatch` learns the loss in its first update
 
 
-def test_awd_lstm_with_padding_and_its_regulariser():
+@pytest.mark.parametrize("loss", [token_loss, CrossEntropyLossFlat(ignore_index=1)], ids=["torch's", "fastai's"])
+def test_awd_lstm_with_padding_and_its_regulariser(loss):
     ids = padded_ids().clamp(min=1)
     data = ids[:, :-1], ids[:, 1:]
     forget = lambda: Watch("before_batch", lambda learn: learn.model.reset())  # noqa: E731
-    ours = awd_lstm_learner(loader(data, 4), token_loss, [TokenNormalize(), AccumulateGradients(16), forget()])
-    reference = awd_lstm_learner(loader(data, 16), token_loss, [forget()])
+    ours = awd_lstm_learner(loader(data, 4), loss, [TokenNormalize(), AccumulateGradients(16), forget()])
+    reference = awd_lstm_learner(loader(data, 16), loss, [forget()])
     start = copy.deepcopy(reference.model.state_dict())
     for learn in ours, reference:
         learn.fit_one_cycle(2)
@@ -175,10 +233,12 @@ def test_awd_lstm_with_padding_and_its_regulariser():
     assert error(ours, reference, origin) < EXACT_FLOAT32  # RNNRegularizer computes in float32
 
 
-def test_awd_lstm_on_a_stream_says_what_a_window_is():
+@pytest.mark.parametrize("normalize", [False, True])
+def test_awd_lstm_on_a_stream(normalize):
     dl = LMDataLoader([torch.randint(VOCABULARY, (200,))], bs=4, seq_len=9)
-    learn = awd_lstm_learner(dl, CrossEntropyLossFlat(), [TokenNormalize(), AccumulateGradients(16)], drop_mult=1)
-    with warns("text streams"):
-        learn.fit(1)
+    cbs = [AccumulateGradients(16), *[TokenNormalize()] * normalize]
+    learn = awd_lstm_learner(dl, CrossEntropyLossFlat(), cbs, drop_mult=1)
+    learn.fit(1)
     assert len(learn.recorder.losses) == 2
-    assert learn.validate()[0] == pytest.approx(learn.validate(dl=dl.new(seq_len=49))[0], rel=1e-6)
+    is_same = learn.validate()[0] == pytest.approx(learn.validate(dl=dl.new(seq_len=49))[0], rel=1e-6)
+    assert is_same == normalize

@@ -17,14 +17,15 @@ from fastai.text.all import (
     text_classifier_learner,
 )
 from fastai.vision.gan import GANLearner, gan_critic
-from real_models import MODELS, WINDOW, Rows, dpo_as_two_tensors, vq_vae
-from support import EXACT, EXACT_FLOAT32, error, learner, randn, said, weights
+from real_models import MODELS, WINDOW, Rows, dpo_as_two_tensors, mixtral, vq_vae
+from support import EXACT, EXACT_FLOAT32, error, learner, randn, weights
 from torch import nn
 
 from fastai_accum import AccumulateGradients, MicroBatch
 from fastai_accum.utils.trials import IN_TRIAL
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("name", MODELS)
 def test_exact_under_micro_batch(name, size):
@@ -33,14 +34,26 @@ def test_exact_under_micro_batch(name, size):
     assert gap < setup.tolerance and 0 < rows <= max(size, 2) * (2 if "stacked" in name else 1)
 
 
+# Their samples meet, and their batches cannot be joined: each is padded to its own width, or stacks pairs.
+REFUSED = [
+    "mixtral",
+    "dpo_stacked_with_a_target_for_each_pair",
+    "dpo_stacked_with_a_target_for_each_row",
+]
+
+
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize("name", MODELS)
-def test_exact_or_said_under_accumulate_gradients(name):
+def test_exact_or_refused_under_accumulate_gradients(name):
     setup = MODELS[name]()
-    (gap, _), messages = said(setup.error, 2, AccumulateGradients(WINDOW))
-    assert gap < setup.tolerance or messages
-    assert name not in ("gan_critic", "dpo_as_two_tensors") or not messages
+    if name in REFUSED:
+        with pytest.raises(ValueError, match="use MicroBatch"):
+            setup.trained(2, AccumulateGradients(WINDOW))
+    else:
+        assert setup.error(2, AccumulateGradients(WINDOW))[0] < setup.tolerance
 
 
+@pytest.mark.long(one_in=6)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_check_agrees(name):
     learn = MODELS[name]().learner(WINDOW, MicroBatch(3))
@@ -54,7 +67,12 @@ def test_a_codebook_that_is_a_parameter(keeps):
     setup = vq_vae(keeps)
     gap, rows = setup.error(WINDOW, MicroBatch(3))
     assert gap < EXACT and rows == 3
-    assert "quantise.codes is updated from the data" in said(setup.trained, 2, AccumulateGradients(WINDOW))[1][0]
+    assert setup.error(2, AccumulateGradients(WINDOW))[0] < EXACT
+
+
+def test_a_cache_that_the_blocks_share_leaves_them_the_whole_batch():
+    gap, rows = mixtral(use_cache=True).error(WINDOW, MicroBatch(3))
+    assert gap < EXACT_FLOAT32 and rows == WINDOW
 
 
 def test_preference_pairs_without_their_padding():
@@ -79,6 +97,7 @@ def text_classifier(*cbs, frozen):
     return learn.remove_cb(ProgressCallback)
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_fastais_text_classifier(frozen):
     start, ours, reference = (
@@ -91,6 +110,7 @@ def test_fastais_text_classifier(frozen):
     assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]))
 
 
+@pytest.mark.long(one_in=2)
 @pytest.mark.parametrize("gen_first", [False, True])
 def test_a_gan_with_spectral_norm_on_both_sides(gen_first):
     generator = nn.Sequential(nn.utils.spectral_norm(nn.Linear(4, 3 * 16 * 16)), nn.Unflatten(1, (3, 16, 16))).double()
