@@ -7,6 +7,7 @@ from functools import partial
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from fastai.basics import SGD, Adam, Callback, DataLoader, DataLoaders, Learner, get_model, noop
 from fastai.callback.core import CancelStepException, CancelValidException
 from fastai.callback.fp16 import MixedPrecision
@@ -57,6 +58,20 @@ def loader(data, bs):
     return list(zip(*(tensor.split(bs) for tensor in data), strict=True))
 
 
+def uneven_loader(data, bs):
+    "Batches that cannot be joined: every other one has a spare column, which `Cropping` leaves out."
+    return [(F.pad(x, (0, index % 2)), *others) for index, (x, *others) in enumerate(loader(data, bs))]
+
+
+class Cropping(nn.Module):
+    def __init__(self, body, width=5):
+        super().__init__()
+        self.body, self.width = body, width
+
+    def forward(self, x, *others):
+        return self.body(x[..., : self.width], *others)
+
+
 def learner(model, data, bs, loss, cbs=(), opt=OPTIMIZERS["sgd"], n_inp=None, progress=False, **kwargs):
     "A quiet learner on copies of `model` and `loss`. `data` is a tuple of tensors, or a loader."
     dls = DataLoaders(*(loader(data, bs) if isinstance(data, tuple) else data for _ in range(2)))
@@ -97,6 +112,22 @@ def trained_pair(model, data, loss, cbs=None, bs=4, window=16, shared=list, fit=
 
 def accumulation_error(model, *args, **kwargs):
     return error(*trained_pair(model, *args, **kwargs), model)
+
+
+def one_by_one_pair(model, data, loss, cbs=None, bs=4, shared=list, **kwargs):
+    "The same as `trained_pair`, on batches that cannot be joined."
+    model = Cropping(model, data[0].shape[-1])
+    batches = uneven_loader(data, [len(each) for each in data[0].split(bs)])
+    ours = learner(model, batches, None, loss, [*(cbs or [AccumulateGradients(16)]), *shared()], **kwargs)
+    reference = learner(model, data, 16, loss, shared(), **kwargs)
+    for learn in ours, reference:
+        torch.manual_seed(1)
+        learn.fit(2)
+    return ours, reference
+
+
+def one_by_one_error(model, *args, **kwargs):
+    return error(*one_by_one_pair(model, *args, **kwargs), model)
 
 
 def said(function, *args, **kwargs):

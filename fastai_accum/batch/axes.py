@@ -40,7 +40,7 @@ class Axis:
         self.dim, self.blocks, self._ndim = dim, blocks, ndim
 
     def _unsqueezed(self, leaf: Any) -> Any:
-        "A model that ends in `squeeze()` drops the dimension of a single sample."
+        "Put back the dimension of a single sample, which a model that ends in `squeeze()` drops."
         return leaf.unsqueeze(self.dim or 0) if isinstance(leaf, Tensor) and leaf.ndim < self._ndim else leaf
 
     def take(self, leaf: Any, rows: Rows, samples: int) -> Any:
@@ -81,7 +81,7 @@ class RaggedError(ValueError):
 
 
 class Unaligned(Axis):
-    "Of a part that has no row for each sample. A join can only be a guess, so it serves checks and nothing else."
+    "The axis of a part that has no row for each sample. It is never cut, and is joined only for checks."
 
     def __init__(self, leaf: Any) -> None:
         super().__init__(0)
@@ -122,7 +122,7 @@ Style: TypeAlias = Literal["rows", "lists", "time first"]
 
 
 def _lists_in(batch: Sequence[Sequence[Any]], samples: int) -> list[Any]:
-    "Those as long as the batch, that hold more than plain values."
+    "Return the lists in `batch` that have an item for each sample, and hold more than plain values."
     found: list[Any] = []
     for part in chain(*batch):
         map_leaves(found.append, part, is_leaf=lambda node: is_plain_list(node) or _is_list_of(samples, node))

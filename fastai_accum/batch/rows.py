@@ -130,7 +130,7 @@ def loaded(batch: Sequence[Any], told: int | None = None) -> Batch:
 
 
 def with_a_row_each(attributes: Attributes, samples: int) -> Attributes:
-    "Those of `attributes` that hold tensors with `samples` rows, and no others."
+    "Return the `attributes` in which every tensor has a row for each of the `samples`."
 
     def fits(value: Any) -> bool:
         tensors = tensors_in(value) if isinstance(value, Tensor | tuple | list | dict) else []

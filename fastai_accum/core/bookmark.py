@@ -13,7 +13,7 @@ _KEY, _FORMAT = "fastai_accum", 1
 
 
 def _places(opt: Any) -> list[dict[Any, Any]]:
-    "Where the bookmark may be, starting with where it belongs."
+    "Return the dictionaries that may hold the bookmark, starting with the one where it belongs."
     inner = opt.opt if isinstance(opt, Lookahead) else opt
     if isinstance(inner, OptimWrapper):
         return [inner.opt.state]
@@ -52,7 +52,7 @@ class Bookmark:
         return {name: describe() for name, describe in self._describers.items()}
 
     def resume(self, parts: dict[str, Any]) -> None:
-        "From a checkpoint, in place of the optimizer's state."
+        "Take the `parts` from a checkpoint, and not from the optimizer's state."
         self._found = parts
 
     def write(self) -> None:

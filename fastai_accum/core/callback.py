@@ -19,6 +19,7 @@ _Kind = TypeVar("_Kind", bound=Callback)
 
 
 def running(learn: Learner, kind: type[_Kind]) -> _Kind | None:
+    "Return the learner's callback of this `kind`, unless it has none or that is switched off."
     return next((each for each in learn.cbs if isinstance(each, kind) and each.run), None)
 
 
@@ -100,7 +101,7 @@ class WindowCallback(Callback):
         "Add or remove other callbacks, before their set-ups are gathered."
 
     def _setup(self, is_fit: bool) -> Setup:
-        "What it asks for, before any event of a fit or a validation."
+        "Return what this callback asks of a fit or a validation. This is called before any event."
         raise NotImplementedError
 
     def _change_model(self) -> None:
@@ -108,7 +109,7 @@ class WindowCallback(Callback):
         raise NotImplementedError
 
     def _for_reference(self, batches: int) -> Callback | None:
-        "What `check_accumulation` needs for the same objective on a window that comes in so many `batches`."
+        "Return the callback that gives `check_accumulation` the same loss, for an update of so many `batches`."
         return None
 
 

@@ -12,7 +12,6 @@ from fastai.learner import Learner
 from fastai.torch_core import to_device
 from torch import Tensor
 
-from fastai_accum.batch.axes import count_samples
 from fastai_accum.batch.rows import Batch, with_a_row_each
 from fastai_accum.core.batches import OF_THE_BATCH, show
 from fastai_accum.core.bookmark import Bookmark
@@ -58,8 +57,6 @@ class Engine:
         self.events, self.processes = Events(learn), setup.processes(self)
         self.is_exact = bool(setup.chunks or self.processes.is_sharded) if setup.exact is None else setup.exact
         self.around_loss = list(setup.around_loss)
-        if setup.rescale != "auto":
-            self.around_loss.insert(0, partial(rescaled, setup.rescale, lambda: self._samples_in_loss()))
         norms = setup.norms(self) if setup.norms else Norms(self.is_exact)
         self.splitter = Splitter(norms, Sizing(None))
         self.splitter.prefers_parts = self.replicas.count == 1
@@ -70,7 +67,6 @@ class Engine:
         self.update: Update | None = None  # the one that is running, or about to
         self.is_aside = False  # whether it trains on another loader, while the epoch and the schedule wait
         self.is_one_by_one = self._has_stepped = False
-        self._items_per_row = 1.0
         self.changes: list[Any] = []  # the callback behind each change to the model in this fit
         self._told: Callable[[int], int | None] = lambda index: None  # a validation batch's size
         self._on_model, self._waiting = ExitStack(), list[Listener]()
@@ -104,13 +100,12 @@ class Engine:
             return cast(Tensor, scaler.scale(torch.ones((), device=self.device)))
         return next((each.loss_scale for each in self.learn.cbs if is_a(each, "NonNativeMixedPrecision")), 1)
 
-    def loss_function(self) -> Callable[..., Tensor]:
-        "Return the learner's loss function, as `rescale` and the callbacks want it called."
-        self.own_loss = self.learn.loss_func  # while this one stands in its place
-        return reduce(lambda inner, outer: partial(outer, inner), self.around_loss, self.own_loss)
-
-    def _samples_in_loss(self) -> float:
-        return count_samples(self.learn.xb, self.learn.yb) * self._items_per_row
+    def loss_function(self, batch: Batch) -> Callable[..., Tensor]:
+        "Return the learner's loss function for `batch`, as `rescale` and the callbacks want it called."
+        self.own_loss = loss = self.learn.loss_func  # while this one stands in its place
+        if self.setup.rescale != "auto":
+            loss = partial(rescaled, self.setup.rescale, batch.samples * batch.items_per_row, loss)
+        return reduce(lambda inner, outer: partial(outer, inner), self.around_loss, loss)
 
     def _check(self) -> None:
         "Refuse what cannot work, before any callback has acted."
@@ -139,6 +134,8 @@ class Engine:
             with_events(work)
 
     def _fit(self, all_epochs: Work, with_events: Callable[[Work], None]) -> None:
+        "Run all the epochs, with the router and the features in place."
+
         def work() -> None:
             self.epochs.prepare_model()
             with ExitStack() as stack:
@@ -149,22 +146,23 @@ class Engine:
                 self.listeners += filter(None, [stack.enter_context(context(self)) for context in self.setup.contexts])
                 stack.enter_context(self._attached())
                 if self.counts_updates and (state := self.bookmark.keep("sums", self._describe)):
-                    self.router.wants_uneven_pieces, self.router.weights.are_sums = state[0], dict(state[1])
+                    self.router.weights.are_sums = dict(state)
                 self.epochs.fit(all_epochs)
 
         with self.processes.around_fit(), self.epochs.around_fit():
             with_events(work)
 
     def _describe(self) -> list[Any]:
-        return [self.router.wants_uneven_pieces, [*map(list, self.router.weights.are_sums.items())]]
+        return [*map(list, self.router.weights.are_sums.items())]
 
     def _detach_results(self) -> None:
-        "A graph that outlived the fit would keep the learner in memory."
+        "Detach the last batch's results, since a graph that outlived the fit would keep the learner in memory."
         for name in "loss_grad", "loss", "pred":
             if vars(self.learn).get(name) is not None:
                 setattr(self.learn, name, map_tensors(Tensor.detach, getattr(self.learn, name)))
 
     def _attached(self) -> ExitStack:
+        "Put the router and the features on the model. Closing the stack that is returned takes them off."
         model, stack = self.learn.model, self._on_model
         stack.enter_context(scriptable(model))
         if self.counts_updates:
@@ -231,6 +229,8 @@ class Engine:
         return overridden(self.learn, **quick)
 
     def _train(self, all_batches: Work, with_events: Callable[[Work], None]) -> None:
+        "Run one training epoch, and then store the bookmark."
+
         def work() -> None:
             with self._quick_events():
                 self.epochs.train(all_batches)
@@ -280,6 +280,8 @@ class Engine:
                 learn.one_batch(learn.iter, batch)
 
     def _validate(self, all_batches: Work, with_events: Callable[[Work], None]) -> None:
+        "Run one validation, and leave alone any training batch that it interrupts."
+
         def work() -> None:
             with ExitStack() as stack:
                 # A callback may validate in the middle of an epoch, or of a batch.
@@ -296,11 +298,12 @@ class Engine:
                         _answer=None,
                         cut=self.router.cut,
                         has_users_code=self.router.has_users_code,
+                        is_watched=self.router.is_watched,
                         why_summed=self.router.why_summed,
                     )
                 )
                 stack.enter_context(swapped(self.splitter, samples=0))
-                stack.enter_context(unrecorded())
+                stack.enter_context(unrecorded(feeds_loss=False))
                 if not self.is_fit:  # here too the processes call the model different numbers of times
                     stack.enter_context(passing_through(self.learn.model))
                     stack.enter_context(self._attached())
@@ -328,7 +331,7 @@ class Engine:
         "Return the learner's batch as `before_batch` has left it."
         batch = self.router.read(tuple(self.learn.xb), tuple(self.learn.yb), told)
         batch.prepared = with_a_row_each(changes.found(), batch.samples)
-        self.splitter.samples, self._items_per_row = batch.samples, batch.items_per_row
+        self.splitter.samples = batch.samples
         self.splitter.sizing.choose(batch)
         return batch
 
@@ -346,6 +349,7 @@ class Engine:
         self.router.run(self.read_batch(changes, told), do_one_batch)
 
     def _validate_batch(self, do_one_batch: Work, with_events: Callable[[Work], None]) -> None:
+        "Run one batch of a validation, from `before_batch` to `after_batch`."
         changes, told = self.attribute_changes(), self._told(self.learn.iter)
         with ExitStack() as stack:
             if self.setup.gather:
@@ -359,6 +363,7 @@ class Engine:
             with_events(work)
 
     def _train_batch(self, do_one_batch: Work, with_events: Callable[[Work], None]) -> None:
+        "Run one update, from `before_batch` to `after_batch`."
         learn, update, router = self.learn, cast(Update, self.update), self.router
         for listener in self.listeners:
             listener.before_update()
@@ -419,11 +424,13 @@ class Engine:
         if not self._has_stepped and (self.replicas.count > 1 or (self.is_one_by_one and self.is_exact)):
             where = "use one process" if self.replicas.count > 1 else "load the large batch and use MicroBatch()"
             raise Refusal(
-                "A callback runs the model with gradients at the optimizer's step, as sharpness-aware training does. It "
-                f"would see only a part of the large batch. To fix this, {where}. If it needs no gradient, use torch.no_grad()."
+                "A callback runs the model with gradients at the optimizer's step, as sharpness-aware training does. "
+                f"It would see only a part of the large batch. To fix this, {where}. If it needs no gradient, use "
+                "torch.no_grad()."
             )
 
     def _step(self, step: Work) -> None:
+        "Take the optimizer's step, and tell those who follow the updates."
         self.splitter.spare.give_back()
         self.splitter.sizing.before_step()
         self.processes.before_step()
@@ -461,7 +468,7 @@ def _to_device(device: torch.device, batch: Any) -> Any:
 
 @contextmanager
 def _tidy_after_error(learn: Learner, stage: str) -> Iterator[None]:
-    "fastai, MixUp and MixedPrecision undo these only in events."
+    "Undo after an exception what fastai, MixUp and MixedPrecision undo only in events."
     loss_func, device = learn.loss_func, device_of(learn.model)
     was_autocasting = autocast_dtype(device) is not None
     try:

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastai_accum.core.loaders import BatchPlace, batches_of, counting, has_length, reading_by
+
+if TYPE_CHECKING:
+    from fastai_accum.core.engine import Engine
 
 
 class Epochs:
@@ -55,5 +58,5 @@ class Epochs:
                 loaded = engine.passed_on(batches_of(self.learn, dl), dl)
                 return engine.updates.of((batch, BatchPlace(index, told(index))) for index, batch in enumerate(loaded))
 
-            with reading_by(self.learn, read, planned if engine.setup.gather else None):
+            with reading_by(self.learn, read, planned if engine.setup.gather or engine.replicas.count > 1 else None):
                 all_batches()

@@ -46,7 +46,7 @@ class NumbersGuess:
 
 
 def expected_count(count: Count, piece: Batch) -> Count:
-    "Return what each piece is likely to divide by. In float16 too low a guess would overflow, so few targets count as more."
+    "Return what each piece is likely to divide by. Few targets count as more, or float16 would overflow."
     if not isinstance(count, Tensor):
         return nonzero(count)
     ids = [each.numel() for each in tensors_in((piece.yb, piece.xb)) if each.dtype == torch.int64]

@@ -21,7 +21,7 @@ from fastai_accum.utils.nests import map_tensors
 
 
 def batch_size(dl: Any) -> int | None:
-    "None for a loader that makes its batches in a way of its own."
+    "Return the loader's batch size, or None if it makes its batches in a way of its own."
     if isinstance(dl, ReadAhead):
         return batch_size(dl.dl)
     if not isinstance(dl, DataLoader):
@@ -46,7 +46,7 @@ def listed_batch_sizes(dl: Any) -> list[int] | None:
 
 
 class BatchPlace(NamedTuple):
-    "Of a training batch."
+    "Where a training batch stands in its loader, and what the loader says about it."
 
     number: int  # in this reading of its loader
     told: int | None  # its size, by the loader
@@ -55,7 +55,7 @@ class BatchPlace(NamedTuple):
 
 
 def has_length(dl: Any) -> bool:
-    "A loader has `__len__` even if its stream has none."
+    "Return whether `len(dl)` works. A loader has `__len__` even if its stream has none."
     with suppress(TypeError):
         return len(dl) >= 0
     return False
@@ -165,7 +165,7 @@ def for_dry_run(learn: Learner, dl: Any) -> Any:
 
 
 def batches_of(learn: Learner, dl: Any, afresh: bool = False) -> Iterator[Any]:
-    "For a real epoch. `afresh` drops what was read ahead."
+    "Return the batches of a real epoch, beginning with any that a dry run has read, unless it starts `afresh`."
     ahead = _READ_AHEAD.get(learn, {}).pop(id(dl), None)
     return iter(dl) if ahead is None or afresh else ahead.for_real()
 
@@ -195,5 +195,5 @@ class _ReadBy:
 def reading_by(
     learn: Learner, read: Callable[[Any], Iterator[Any]], length: int | None
 ) -> AbstractContextManager[None]:
-    "Return a context in which fastai's `all_batches` goes through `read(learn.dl)`, and takes it to have this `length`."
+    "Return a context in which fastai's `all_batches` goes through `read(learn.dl)`, which has this `length`."
     return swapped(learn, dl=_ReadBy(learn, read, length))

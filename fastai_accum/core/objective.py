@@ -54,7 +54,7 @@ def check_loss(learn: Learner, setup: Setup) -> None:
 NOT_ONE_NUMBER = 'The loss is not a single number, so there is nothing to train on. Use reduction="mean" or "sum".'
 
 
-def rescaled(rescale: Rescale, samples: Callable[[], float], loss_func: Any, pred: Any, *yb: Any) -> Tensor:
+def rescaled(rescale: Rescale, samples: float, loss_func: Any, pred: Any, *yb: Any) -> Tensor:
     "Return the loss as a mean over the `samples`, or marked with the count that the user's function gives."
     loss: Tensor = loss_func(pred, *yb)
     if loss.numel() != 1 or loss_setting(loss_func, "reduction") == "none":  # as for `get_preds(with_loss=True)`
@@ -65,12 +65,12 @@ def rescaled(rescale: Rescale, samples: Callable[[], float], loss_func: Any, pre
     terms = terms_behind(loss.grad_fn) if loss.grad_fn else None
     if terms and all(term.count is not None and not term.node.name().startswith("Sum") for term in terms):
         raise ValueError(_ALREADY_A_MEAN)
-    return loss / samples()
+    return declare(loss.reshape(()) / samples, samples)
 
 
 @contextmanager
 def weighing_losses(learn: Learner, weight_of: Callable[[Learner], Count | None]) -> Iterator[None]:
-    "`AvgLoss` and `Perplexity` weigh a batch by its samples. Within the block they take `weight_of` it, if that is given."
+    "Have `AvgLoss` and `Perplexity` weigh each batch by `weight_of` it, or by its samples where that returns None."
 
     def accumulate(metric: Any, learn: Learner) -> None:
         if (weight := weight_of(learn)) is None:

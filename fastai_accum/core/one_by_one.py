@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from fastai.callback.core import CancelBackwardException, CancelBatchException
@@ -26,9 +26,12 @@ from fastai_accum.utils.errors import Refusal
 from fastai_accum.utils.nests import tensors_in
 from fastai_accum.utils.replicas import Setback
 
+if TYPE_CHECKING:
+    from fastai_accum.core.engine import Engine
+
 
 class OneByOne:
-    "Runs the batches of an `update`. Callbacks that count updates hear of the first one's start and the last one's end."
+    "Runs the batches of an `update`. Callbacks that count updates see only the first start and the last end."
 
     def __init__(self, engine: "Engine", update: Update) -> None:
         self.engine, self.learn, self.router, self.update = engine, engine.learn, engine.router, update
@@ -62,6 +65,7 @@ class OneByOne:
         events.fire("after_batch")
 
     def _run_batch(self, loaded: Batch, is_first: bool, stack: ExitStack) -> bool:
+        "Take one small batch from `before_batch` through its backward pass. Return False if it is cancelled."
         engine, router, events = self.engine, self.router, self.engine.events
         show(self.learn, loaded)
         try:
@@ -69,7 +73,7 @@ class OneByOne:
             with swapped(events, within={} if is_first else {"before_batch": partial(self._watched, "before_batch")}):
                 events.fire("before_batch", per_update=is_first)
             batch = engine.read_batch(changes, round(loaded.samples * loaded.items_per_row))
-            router.look_at_code()
+            router.look_at_code(batch)
             pieces = engine.setup.chunks(batch) if engine.setup.chunks else [batch]
             if self._summed is None:
                 self._summed = self._begin(batch, pieces)
@@ -116,7 +120,7 @@ class OneByOne:
             raise CannotSplit("BatchNorm needs every batch's inputs at the start, but a callback changes them")
 
     def _after_batch(self, was_run: bool) -> None:
-        "This is for a batch that is not the update's last."
+        "Fire `after_batch` for a batch that is not the update's last."
         learn, events = self.learn, self.engine.events
         for recorder in learn.cbs:
             if isinstance(recorder, Recorder) and recorder.train_metrics and was_run and not self.update.has_repeats:
@@ -130,15 +134,15 @@ class OneByOne:
 
     @contextmanager
     def _watched(self, event: str, handler: Handler) -> Iterator[None]:
-        "With the large batch a callback would act once per update. Here it must not do what that would change."
+        "Raise if a user's callback does something for each small batch that belongs once in each update."
         if not handler.is_users or not self.engine.is_exact:
             yield
             return
 
         def refuse(action: str, *_: Any) -> None:
             raise Refusal(
-                f"{type(handler.callback).__name__}.{event} {action} after each small batch, but with the large batch it "
-                f"would do so once per update. {self.router.why_summed}. Move that code to after_step, or load the "
+                f"{type(handler.callback).__name__}.{event} {action} after each small batch, but with the large batch "
+                f"it would do so once per update. {self.router.why_summed}. Move that code to after_step, or load the "
                 "large batch and use MicroBatch(), or pass exact=False."
             )
 

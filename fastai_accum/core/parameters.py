@@ -55,7 +55,7 @@ class Freezer:
         return parameter.requires_grad or parameter in self.frozen
 
     def hold(self, reason: str, parameters: Iterable[Tensor]) -> None:
-        "From now on, `reason` holds just these."
+        "Freeze these `parameters` for `reason`, and let go of any others that it held."
         self._reasons[reason] = held = set(parameters)
         slow = slow_weights_of(self.learn.opt)
         for parameter in held - self.frozen:

@@ -16,6 +16,7 @@ class Processes:
     "The processes that make each update together. This base class is for one that works alone."
 
     is_sharded = False  # whether every backward pass is averaged at once, so that none is a process's own
+    has_loss_callbacks = False  # of the user's, on any process. All must then treat the loss alike
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine

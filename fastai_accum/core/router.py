@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial, reduce
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from fastai.callback.core import CancelBackwardException, CancelStepException
@@ -27,11 +27,12 @@ from fastai_accum.loss.reading import Unsettled
 from fastai_accum.loss.stock import has_one_denominator, is_stock, loss_setting
 from fastai_accum.loss.terms import Count
 from fastai_accum.loss.weights import Weights
-from fastai_accum.model.examination import Verdict
+from fastai_accum.model.examination import Verdict, input_bytes
 from fastai_accum.model.norms import Statistics
 from fastai_accum.model.outputs import CannotSplit
 from fastai_accum.model.parts import SplitPart, splitting
 from fastai_accum.model.passes import Passes
+from fastai_accum.model.splitter import has_users_hook
 from fastai_accum.model.sums import GradientSums, Spare, Watcher
 from fastai_accum.model.verdicts import Tested
 from fastai_accum.model.wrappers import unwrapped
@@ -40,10 +41,12 @@ from fastai_accum.utils.classes import is_a
 from fastai_accum.utils.devices import autocast_dtype, free_memory, resume_autocast
 from fastai_accum.utils.errors import Refusal, is_out_of_memory
 from fastai_accum.utils.fastai_private import BATCH_LOOP, STEP, WITH_EVENTS
-from fastai_accum.utils.nests import tensors_in
 from fastai_accum.utils.replicas import Replicas
 from fastai_accum.utils.sizes import bytes_in
 from fastai_accum.utils.torch_private import CALL_OVERRIDE, all_parameters, is_transforming, own_call
+
+if TYPE_CHECKING:
+    from fastai_accum.core.engine import Engine
 
 _LATER_EVENTS = ("after_backward", "before_step", "after_step", "after_batch")
 _QUICKEST, _TOO_LARGE = "that is the quickest way", "the outputs are too large to hold for the whole batch"
@@ -56,7 +59,6 @@ class Router:
     def __init__(self, engine: "Engine") -> None:
         self.engine, self.learn, self.setup = engine, engine.learn, engine.setup
         self.guesser, self.weights, self.proofs = Guesser(self.setup.is_repeatable), Weights(), Counter[Hashable]()
-        self.wants_uneven_pieces = True  # until the loss has been seen on pieces of two sizes
         self.reads_outputs: set[bool] = set()  # the values of `training` for which dropped outputs have been read
         self.parts: list[nn.Module] = []  # that are to be split in the place of the model
         self.grouping = Grouping()
@@ -64,10 +66,10 @@ class Router:
         self.cut: Cut | None = cut_rows  # for the batch that is running
         self.has_users_code = self.is_spare = self.is_settled = False  # likewise
         self.why_summed = ""  # likewise
+        self.is_watched = False  # whether that code may read what a hook has kept, which a test would add to
         self.is_summing = False  # whether a training batch's gradient is being added up
         self._answer: Callable[[Callable[[Any], Any]], Any] | None = None
         self._wrapped: Callable[..., Any] = noop
-        self._unsplit: Callable[..., Any] = noop
         self._unsettled: set[int] = set()  # the losses that need the whole batch, although they are fastai's
 
     @property
@@ -89,7 +91,7 @@ class Router:
         self.grouping = self.setup.grouping(self.engine) if self.setup.grouping else Grouping()
         call = own_call(model)
         self._wrapped = reduce(lambda inner, outer: partial(outer, inner), self.setup.around_model, call)
-        self._unsplit = other = call if self.parts else SplitPart(splitter, model, call, is_named=True)
+        other = call if self.parts else SplitPart(splitter, model, call, is_named=True)
         with ExitStack() as stack:
             stack.enter_context(splitting(splitter, [] if self.engine.processes.is_sharded else self.parts))
             stack.enter_context(overridden(model, **{CALL_OVERRIDE: _ModelCall(self, other)}))
@@ -98,10 +100,6 @@ class Router:
     def call_model(self, xb: Any) -> Any:
         "Call the learner's model on the inputs `xb`, without splitting that call."
         return self._wrapped(*xb)
-
-    def call_whole(self, xb: Any) -> Any:
-        "Call the learner's model on all of `xb`. That is split only if it turns out not to fit."
-        return self._unsplit(*xb)
 
     def answering(self, answer: Callable[[Callable[[Any], Any]], Any]) -> AbstractContextManager[None]:
         "Return a context in which the learner's call of the model goes to `answer`."
@@ -112,7 +110,12 @@ class Router:
         split = self.setup.split or (self.setup.split_for(xb) if self.setup.split_for and not self.parts else None)
         if split is None:
             self.cut = cut_rows
-            batch = batch_of(xb, yb, told, lambda each: each.samples > 1 and not self.tested(each).verdict.obstacle)
+            batch = batch_of(
+                xb,
+                yb,
+                told,
+                lambda each: each.samples > 1 and not (self.is_watched or self.tested(each).verdict.obstacle),
+            )
             self.cut = (
                 cut_rows if batch.inputs().is_regular and (batch.samples > 1 or batch.items_per_row == 1) else None
             )
@@ -129,11 +132,13 @@ class Router:
         )
 
     def pieces(self, batch: Batch, size: int, verdict: Verdict, keeps_targets: bool) -> list[Batch]:
+        "Return the micro-batches of at most `size` samples that `batch` is cut into."
         if self.cut is not cut_rows:
             return self.cut(batch, size) if self.cut else [batch]
         return self.grouping.pieces(batch if batch.is_regular else batch.inputs(), size, verdict, keeps_targets)
 
     def wants_pieces(self, batch: Batch) -> bool:
+        "Return whether `batch` has to be split."
         size = self.engine.splitter.sizing.size
         return self.grouping.is_always_used or (size is not None and batch.samples * batch.items_per_row > size)
 
@@ -142,12 +147,14 @@ class Router:
         "Whether the model has BatchNorm layers that would take their statistics over the pieces."
         return bool(self.engine.splitter.norms.layers_in(self.learn.model))
 
-    def look_at_code(self) -> None:
+    def look_at_code(self, batch: Batch) -> None:
         "Note whether any code of the user's runs between the prediction and the backward pass."
         learn, loss = self.learn, self.learn.loss_func
-        is_known = not learn.yb or is_stock(loss) or is_ours(loss)
+        is_known = not batch.yb or is_stock(loss) or is_ours(loss)
         has_own_loop = not all(is_fastais(getattr(learn, name)) for name in BATCH_LOOP)
         self.has_users_code = not is_known or has_own_loop or bool(self.engine.events.users(*LOSS_EVENTS))
+        self.has_users_code |= self.engine.processes.has_loss_callbacks
+        self.is_watched = self.has_users_code and has_users_hook(learn.model)
 
     @property
     def records_loss(self) -> bool:
@@ -156,11 +163,14 @@ class Router:
         casts = (MixedPrecision.after_pred, MixedPrecision.after_loss, MixedPrecision.before_backward)
         is_touched = not all(is_ours(each.code) or getattr(each.code, "__func__", None) in casts for each in handlers)
         loss = self.learn.loss_func
+        # A callback may set the loss up from each batch, as one that balances the classes does.
+        is_touched |= self.engine.is_one_by_one and self.is_exact and bool(self.engine.events.users("before_batch"))
+        is_touched |= self.engine.processes.has_loss_callbacks
         return is_touched or not (has_one_denominator(loss) or is_ours(loss) or callable(self.setup.rescale))
 
     def _output_bytes(self, verdict: Verdict, batch: Batch, size: float) -> float:
         "Scale a size for one tested sample to this batch, whose samples may be longer."
-        return size * self.engine.splitter.sizing.scale * max(1, bytes_in(tensors_in(batch.xb))) / verdict.input_bytes
+        return size * self.engine.splitter.sizing.scale * input_bytes(batch) / verdict.input_bytes
 
     def is_too_large(self, verdict: Verdict, batch: Batch) -> bool:
         "Return whether the whole batch's outputs, of which a loss makes several copies, are too large to hold."
@@ -210,8 +220,10 @@ class Router:
             or not (is_shared or (is_cut and not self.parts))
         ):
             return ""
-        verdict = self.tested(batch).verdict
         is_asked = setup.whole_loss is False or (setup.whole_loss is None and (callable(setup.rescale) or setup.split))
+        if self.is_watched and not (is_asked or is_shared):
+            return ""
+        verdict = self.tested(batch).verdict
         is_large = not (verdict.has_numbers or verdict.defers or verdict.obstacle) and self.is_too_large(verdict, batch)
         if not learn.training:
             return _TOO_LARGE * (is_large and not setup.whole_loss)
@@ -219,7 +231,9 @@ class Router:
             return "MicroBatch has whole_loss=False, rescale= or split="
         if is_shared and not (self.engine.processes.can_join(batch) and is_cut and not verdict.defers):
             return "the batches of the processes cannot be joined"
-        is_refused = self.engine.splitter.obstacle(learn.model, verdict, has_readers=self.has_users_code)
+        is_refused = self.is_watched or self.engine.splitter.obstacle(
+            learn.model, verdict, has_readers=self.has_users_code
+        )
         if (
             setup.whole_loss
             or is_refused
@@ -235,17 +249,29 @@ class Router:
 
     def run(self, batch: Batch, do_one_batch: Callable[[], None]) -> None:
         "Do fastai's work on the learner's `batch`, between `before_batch` and `after_batch`."
-        self.look_at_code()
-        is_split = (
-            self.wants_pieces(batch) or self.replicas.count > 1 or bool(self.setup.chunks and self.learn.training)
+        self.look_at_code(batch)
+        splitter, is_forced = (
+            self.engine.splitter,
+            self.replicas.count > 1 or bool(self.setup.chunks and self.learn.training),
         )
-        while is_split:
-            self.why_summed = next(filter(None, self.replicas.exchange(self._reason_to_sum(batch))), "")
+        # Where memory is tight, an unsplit batch is a sum of one piece, so that a loss that does not fit is mended too.
+        while is_forced or self.wants_pieces(batch) or (splitter.sizing.is_tight and not self.has_users_code):
+            try:
+                reason = self._reason_to_sum(batch)
+            except (RuntimeError, MemoryError) as error:  # in the model's test
+                if not is_out_of_memory(error):
+                    raise
+                if is_forced or self.wants_pieces(batch) or not self.learn.training:
+                    splitter.shrink(self._size_for(batch), error)
+                else:  # an unsplit batch can do without the test
+                    splitter.sizing.is_tight = False
+                continue
+            self.why_summed = next(filter(None, self.replicas.exchange(reason)), "")
             if not self.why_summed:
                 break
             if self._sum(batch):
                 return
-        if not is_split:
+        if not (is_split := is_forced or self.wants_pieces(batch)):
             self.route = "The batch fits at once, so nothing is split."
         WholeLoss(self, batch, is_split).run(do_one_batch)
         self._tell_size(batch)
@@ -281,7 +307,7 @@ class Router:
         return True
 
     def _try_sum(self, batch: Batch) -> bool:
-        "Add up the gradient. If that fails, all is put back. Return False if the size has been lowered for another try."
+        "Add up the gradient. If that runs out of memory, put all back, lower the size and return False."
         known, casts = self.tested_for_sum(batch), autocast_dtype(self.engine.device)
         pieces = self._pieces_to_sum(batch, self._size_for(batch), known.verdict)
         summed = self.summed(known, pieces)
@@ -292,7 +318,7 @@ class Router:
                 summed.add_batch(batch, pieces, self.keeps_predictions(known.verdict, batch))
         except (CannotSplit, Unsettled, RuntimeError, MemoryError, IndexError) as error:
             summed.passes.start.restore()
-            show(self.learn, batch, pred=None, loss_grad=None)
+            show(self.learn, batch, pred=None, loss=None, loss_grad=None)
             resume_autocast(self.engine.device, casts)
             if not is_out_of_memory(error) or (self.has_users_code and summed.has_called_loss):
                 raise
@@ -304,7 +330,9 @@ class Router:
         "Return the model's test, or raise if its samples meet in it."
         if self.setup.chunks:
             self.cut, batch = None, self.setup.chunks(batch)[0]
-        known, model = self.tested(batch), self.learn.model
+        if self.cut is cut_rows and batch.inputs().samples != batch.samples:  # such as a row for each point
+            self.cut = None
+        known = self.tested(batch)
         is_one_batch = self.setup.chunks and not self.setup.gather and self.replicas.count == 1
         is_carried = known.verdict.carried and self.cut and not self.engine.is_one_by_one and self.wants_pieces(batch)
         reason = known.verdict.obstacle or (
@@ -361,7 +389,7 @@ class Router:
         self.is_settled = True
 
     def take_step(self) -> None:
-        "These are fastai's own steps after the backward pass."
+        "Do what fastai does after the backward pass: fire the events, take the step and zero the gradients."
         self.engine.splitter.spare.give_back()
         self.engine.events.fire("after_backward")
         getattr(self.learn, WITH_EVENTS)(getattr(self.learn, STEP), "step", CancelStepException)
@@ -404,7 +432,7 @@ class Router:
             return Refusal(
                 f"The loss has to be added up over parts of the batch, because {why}. But that may not give the large "
                 f"batch's update: {cause}. If it is a mean, pass rescale=f, where f(pred, *yb) returns what it divides "
-                f"by, or add TokenNormalize(). If it needs the whole batch, {whole}. {approximate}"
+                f"by. If it needs the whole batch, {whole}. {approximate}"
             )
         whole = whole.replace("pass whole_loss=True to", "pass whole_loss=True, or nothing but a size, to")
         return Refusal(

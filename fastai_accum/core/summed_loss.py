@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 from fastcore.basics import noop
@@ -34,6 +34,9 @@ from fastai_accum.utils.sizes import bytes_in
 from fastai_accum.utils.snapshot import Snapshot
 from fastai_accum.utils.torch_private import DisableTorchFunction
 
+if TYPE_CHECKING:
+    from fastai_accum.core.router import Router
+
 
 class _Done(NamedTuple):
     "What is kept of a piece until the update's weights are known."
@@ -60,7 +63,7 @@ class SummedLoss:
     @property
     def wants_uneven_pieces(self) -> bool:
         "Whether a piece should be cut in two, which tells `total / 4` from `total / len(x)`."
-        return bool(self._tally.is_recorded and self.router.has_users_code and self.router.wants_uneven_pieces)
+        return bool(self._tally.is_recorded and self.router.has_users_code and self.router.is_exact)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -125,7 +128,7 @@ class SummedLoss:
             recorded = RecordedLoss(tensors_in(given.data)) if given else None
             learn.pred, held = output, output if self._held else None
             del output
-            loss = self._take_loss(recorded.recording if recorded else nullcontext())
+            loss = self._take_loss(piece, recorded.recording if recorded else nullcontext())
             again = self._for_later(index, piece, recorded, start, held, loss)
             with autocasts({self.engine.device.type: self._autocast}) if recorded else nullcontext():
                 weight = (
@@ -145,12 +148,12 @@ class SummedLoss:
         self._counts.append([each.counts for each in numbers_in(output)])
         return finished(self.passes.verdict.axes, output)
 
-    def _take_loss(self, recording: Any) -> Tensor:
-        "These are fastai's own steps from the prediction to the backward pass."
+    def _take_loss(self, piece: Batch, recording: Any) -> Tensor:
+        "Do what fastai does from the prediction up to the backward pass, and return the loss."
         learn, events, self.has_called_loss = self.learn, self.engine.events, True
         with swapped(events, within=dict.fromkeys(LOSS_EVENTS, lambda _: recording)):
             events.fire("after_pred")
-            loss_func = self.engine.loss_function()
+            loss_func = self.engine.loss_function(piece)
             with recording:
                 learn.loss_grad = loss_func(learn.pred, *learn.yb)
                 learn.loss = learn.loss_grad.clone()
@@ -166,7 +169,7 @@ class SummedLoss:
         cast(GradientSums, self._sums).add(getattr(self.learn, BACKWARD), piece.samples)
 
     def _numbers_shown(self) -> dict[str, Tensor]:
-        "`LossMetrics` reads the numbers that a loss function keeps on itself."
+        "Return the loss, and the numbers that the loss function keeps on itself, which `LossMetrics` reads."
         kept = getattr(self.learn.loss_func, "__dict__", {}) if self.router.has_users_code else {}
         numbers = {name: x.detach() for name, x in kept.items() if isinstance(x, Tensor) and not x.ndim and x.grad_fn}
         return numbers | {"loss": self.learn.loss.detach()}
@@ -176,7 +179,8 @@ class SummedLoss:
     ) -> Any:
         "Return a function that gives the piece's loss again with each term scaled, if that may be needed."
         if recorded is None or (start is None and held is None):
-            return None if held is None else lambda _, both=(loss, self.learn.loss.detach()): both
+            both = loss, self.learn.loss.detach()
+            return None if held is None else lambda _: both
         with DisableTorchFunction():
             wanted = list(map(recorded.recording.slot_of, (loss, self.learn.loss)))
 
@@ -190,7 +194,7 @@ class SummedLoss:
         return again
 
     def _check_numbers(self) -> None:
-        "A model's own loss gets one weight for each piece, which must suit all of its terms."
+        "Raise unless one weight for each piece suits all the terms of the model's own loss."
         several = [own for own in zip(*self._counts, strict=False) if own[0] is not None and len(own[0]) > 1]
         for own in several if self.router.is_exact else ():
             everyones = self.router.replicas.exchange_tensors(list(own), self.engine.device)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 
@@ -12,8 +12,11 @@ from fastai_accum.core.guessing import expected_count
 from fastai_accum.loss.reading import Reading, RecordedLoss, Unsettled
 from fastai_accum.loss.terms import Count, counts_of, nonzero
 from fastai_accum.utils.devices import autocast_dtype
-from fastai_accum.utils.tolerances import tolerance
+from fastai_accum.utils.tolerances import tolerance, wide_dtype
 from fastai_accum.utils.trials import is_due
+
+if TYPE_CHECKING:
+    from fastai_accum.core.router import Router
 
 
 class OneCount:
@@ -30,11 +33,13 @@ class OneCount:
         "Return what this piece's `loss` is to go backward with."
         if not (counts := counts_of(loss) if loss.requires_grad else [0]):
             raise Unsettled("it is no sum or mean")
-        self._counts.append(count := counts[0] if counts[0] is None else counts[0] * (not self._router.is_spare))
-        if count is None:
+        own = counts[0].to(wide_dtype(loss)) if isinstance(counts[0], Tensor) else counts[0]
+        if own is None:
+            self._counts.append(None)
             return float(not self._router.is_spare)
+        self._counts.append(count := own * (not self._router.is_spare))
         if self._expected is None:
-            self._expected = self._router.agreed(expected_count(counts[0], piece) * self._pieces)
+            self._expected = self._router.agreed(expected_count(own, piece) * self._pieces)
         return count / self._expected
 
     def settle(self) -> tuple[Count | None, list[list[Count]]]:
@@ -76,10 +81,11 @@ class ReadCounts:
         router = self._router
         try:
             reading = recorded.read(loss, piece, router.engine.ignored_target)
+            # A term that is 0 proves nothing, so it is proved again where it is not.
             if (
                 router.is_exact
                 and any(term.by for term in reading.terms)
-                and (key := recorded.signature()) not in self._proved
+                and (key := (recorded.signature(), *(term.is_empty for term in reading.terms))) not in self._proved
             ):
                 self._proved.add(key)
                 router.proofs[key] += 1
@@ -106,7 +112,7 @@ class ReadCounts:
             return live[0][1] / cast(float, self._first.terms[0].by) / self._unit
         firsts = dict(enumerate(term.by for term in self._first.terms))
         ratios = [by / (firsts.get(index) or math.nan) for index, by in live]
-        is_mixed = len(set(self._router.weights.are_sums.get(len(reading.terms), ()))) > 1
+        is_mixed = len(set(self._router.weights.are_sums.get(len(reading.terms), ())) - {None}) > 1
         is_alike = all(math.isclose(each, ratios[0], rel_tol=reading.tolerance) for each in ratios)
         return (
             ratios[0] / self._unit if is_alike and not is_mixed and None not in self._used and loss.isfinite() else None
@@ -131,9 +137,6 @@ class ReadCounts:
                 [share / (sum(shares) or 1)] * max(1, len(each.terms))
                 for share, each in zip(shares, readings, strict=True)
             ]
-            router.wants_uneven_pieces = False
-        else:
-            router.wants_uneven_pieces = len(weights[0]) not in router.weights.are_sums if weights else True
         ends = list(accumulate((len(own) for own, _ in everyones), initial=0))
         factors = [_factor(*(each[start:stop] for each in (readings, used, weights))) for start, stop in pairwise(ends)]
         has_fixed_share = not any(each.has_fixed_term for each in readings) or math.isclose(

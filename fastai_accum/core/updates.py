@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 
 from fastai_accum.batch.axes import readings
-from fastai_accum.batch.rows import Batch, cut_rows, join_batches
+from fastai_accum.batch.rows import Batch, cut_rows, join_batches, slices
 from fastai_accum.core.loaders import BatchPlace, batch_size, batches_in, listed_batch_sizes
 from fastai_accum.core.setup import Size
 from fastai_accum.loss.terms import labelled
@@ -22,6 +23,9 @@ from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.fastai_private import split_batch
 from fastai_accum.utils.messages import plural
 from fastai_accum.utils.nests import tensors_in
+
+if TYPE_CHECKING:
+    from fastai_accum.core.engine import Engine
 
 
 @dataclass
@@ -183,7 +187,7 @@ class GatheredUpdates(Updates):
                 "wrong and would change the size of each update. Count batches instead, with "
                 "AccumulateGradients(n_batches=...).",
             )
-        return self._amount(1, round(batch.samples * batch.items_per_row), 0)
+        return self._amount(1, told or batch.samples, 0)
 
     def of(self, batches: Iterator[Loaded]) -> Iterator[Any]:
         for first in batches:
@@ -211,9 +215,9 @@ class GatheredUpdates(Updates):
             update.ahead.append(batch)
             if is_streamed:
                 break
-            if (size := size + batch.nbytes) > _MANY_BYTES and self.replicas.count == 1:
-                if 4 * size > free_memory(self.engine.device) and not norms.is_exact_in(self.learn.model):
-                    return "the batches are too large to hold together"
+            is_large = (size := size + batch.nbytes) > _MANY_BYTES and self.replicas.count == 1
+            if is_large and 4 * size > free_memory(self.engine.device) and not norms.is_exact_in(self.learn.model):
+                return "the batches are too large to hold together"
         return "" if self.engine.is_exact else "AccumulateGradients has exact=False"
 
     def _joined(self, batches: list[Batch]) -> tuple[Batch | None, str]:
@@ -230,12 +234,15 @@ class GatheredUpdates(Updates):
                 return None, "the batches do not have one row for each sample"
         if failure.name:
             return None, "the batches differ in shape"
-        if self.engine.processes.is_sharded:
+        batches[:] = map(whole.take, slices([each.samples for each in batches]))  # views, which let the loader's go
+        router.look_at_code(whole)
+        if self.engine.processes.is_sharded or router.is_watched:
             return whole, ""
         self.engine.splitter.sizing.size = max(each.samples for each in batches)
-        verdict = router.tested(whole).verdict
+        # Checkpoints are placed later, so the graph of a loader's batch may not fit yet.
+        with swapped(self.engine.splitter.sizing, size=1) if self.engine.setup.recomputes else nullcontext():
+            verdict = router.tested(whole).verdict
         if verdict.has_failed:  # a callback may have to prepare the batch, or the model takes only the loader's size
-            forget_tests(self.learn.model)
             with swapped(router, cut=None):
                 if not router.tested(batches[0]).verdict.has_failed:
                     return None, "the model takes only the loader's batch size"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from fastai_accum.utils.errors import Refusal
 from fastai_accum.utils.nests import leaves_in, map_leaves, map_tensors, tensors_in
 from fastai_accum.utils.snapshot import RandomState, Snapshot
 from fastai_accum.utils.torch_private import all_modules
+
+if TYPE_CHECKING:
+    from fastai_accum.core.router import Router
 
 
 class WholeLoss:
@@ -66,11 +69,12 @@ class WholeLoss:
             show(self.learn, self.batch, pred=_own_rows(self.learn.pred, rows, self._whole.samples))
 
     def _predict(self, call: Callable[[Any], Any]) -> Any:
-        "Stands in for the learner's call of the model."
+        "Return the whole batch's prediction. This stands in for the learner's call of the model."
         router, splitter, model = self.router, self.engine.splitter, self.learn.model
         if self._is_shared:
             self._whole, self._first_row = self.engine.processes.joined_batch(self.batch, router.is_spare)
-        output = self._output(call, may_drop=True) if self._is_split else router.call_whole(self.batch.xb)
+        found = [] if self._is_split or router.parts else splitter.whole(model, call, self.batch)
+        output = found.pop() if found else self._output(call, may_drop=True)
         self._has_predicted = True
         if router.has_users_code:  # it may call a part of the model, or a teacher
             self._stack.enter_context(splitting(splitter, teachers(self.learn)))
@@ -79,18 +83,21 @@ class WholeLoss:
         return output
 
     def _output(self, call: Callable[[Any], Any], may_drop: bool) -> Any:
+        "Return the model's output, from one split call if it allows that, and otherwise from those of its parts."
         router, splitter, model, batch = self.router, self.engine.splitter, self.learn.model, self.batch
         splitter.were_split.clear()
-        is_by_parts = bool(router.parts) or (
-            self._is_shared and not router.wants_pieces(batch) and not router.has_norms
-        )
+        if self._is_shared and router.is_exact and (reason := router.tested(batch).verdict.obstacle):
+            raise router.refusal(reason)  # no part of the model can have the other processes' samples
+        may_fit = self._is_shared and not (router.parts or router.wants_pieces(batch) or router.has_norms)
+        unsplit = splitter.whole(model, call, batch) if may_fit else []
+        is_by_parts = bool(router.parts or unsplit)
         found = [] if is_by_parts else splitter.attempt(model, partial(self._split, call, may_drop), batch.samples)
         if found:
             return found[0]
         if self._is_shared and not is_by_parts and router.is_exact:
             raise router.refusal(splitter.reasons[model])
         self._stack.enter_context(splitting_parts(splitter, [] if is_by_parts else [model]))
-        output = call(batch.xb)
+        output = unsplit.pop() if unsplit else call(batch.xb)
         router.note_parts(batch)
         return (
             self._shared(prepared(axes, output, batch), axes)
@@ -104,7 +111,12 @@ class WholeLoss:
         return finished(axes, output)
 
     def _split(self, call: Callable[[Any], Any], may_drop: bool, size: int) -> Any:
+        "Return the output of one split call of the whole model, in pieces of `size`, or raise `Obstacle`."
         router, splitter, model, batch = self.router, self.engine.splitter, self.learn.model, self.batch
+        if router.is_watched:
+            raise Obstacle("a forward hook sees its activations")
+        if router.cut is None and router.wants_pieces(batch):
+            raise Obstacle("the batch cannot be taken apart")
         known = router.tested(batch)
         if reason := splitter.obstacle(model, verdict := known.verdict, router.has_users_code):
             raise Obstacle(reason)
@@ -120,7 +132,9 @@ class WholeLoss:
         if has_stand_ins := any(dropped) or verdict.has_objects:
             passes.shrunk = partial(without_values, is_dropped=dropped)
         guess, count = None, len(passes.pieces) * router.replicas.count
-        if may_guess := self.learn.training and may_drop and not passes.statistics.is_exact and not router.is_spare:
+        # BatchNorm's estimate needs every gradient at one scale, and `joined_output` multiplies only the true one.
+        needs_true = passes.statistics.is_exact or (self._is_shared and passes.statistics.layers)
+        if may_guess := self.learn.training and may_drop and not needs_true and not router.is_spare:
             guess = router.guesser.guess(verdict, self._whole, self._first_row, self.engine.loss_scale(), count)
         output = self._shared(
             joined_output(passes, splitter.run(passes, guess, True), finishes=False), passes.verdict.axes
@@ -147,6 +161,7 @@ class WholeLoss:
         return output
 
     def _record(self, output: Any, verdict: Verdict, size: int) -> None:
+        "Get ready to record this batch's loss, and the gradient that it sends back, for later guesses."
         leaves = leaves_in(output)
         self._recording = Recording(tensors_in((output, self._whole.data)))
         copies = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves]
@@ -160,8 +175,8 @@ class WholeLoss:
             raise Refusal(
                 "On several processes the learner must call the model as model(*xb). Do not override that call."
             )
-        if self.engine.around_loss:
-            self._around_loss.enter_context(swapped(self.learn, loss_func=self.engine.loss_function()))
+        if self.engine.around_loss or self.engine.setup.rescale != "auto":
+            self._around_loss.enter_context(swapped(self.learn, loss_func=self.engine.loss_function(self._whole)))
         if self._recording:
             self._around_loss.enter_context(self._recording)
 

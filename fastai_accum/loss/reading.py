@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from fastcore.basics import noop
 from torch import Tensor
 
 from fastai_accum.batch.rows import Batch
@@ -55,9 +56,9 @@ def _as_floats(values: Sequence[Any]) -> list[float]:
     ]
 
 
-def _normalising_count(weights: Any) -> Tensor | None:
+def _normalising_count(weights: Any, least_rows: int) -> Tensor | None:
     "Return how many values are not 0, if they are equal and add up to 1, as those of `mask / mask.sum()` do."
-    if not isinstance(weights, Tensor) or not weights.is_floating_point() or weights.shape[:1] in ((), (1,)):
+    if not isinstance(weights, Tensor) or not weights.is_floating_point() or weights.shape[:1] < (least_rows,):
         return None
     count = torch.count_nonzero(weights)
     return (
@@ -65,7 +66,12 @@ def _normalising_count(weights: Any) -> Tensor | None:
     )
 
 
-def _divisors_of(node: Any, inputs: Collection[Any]) -> list[Count]:
+def _if_constant(tensor: Tensor) -> Tensor:
+    "Return what a proof's graph keeps of `tensor`. Divisors are read from single numbers and from masks."
+    return torch.empty(0) if tensor.requires_grad and tensor.ndim else tensor.detach()
+
+
+def _divisors_of(node: Any, inputs: Collection[Any], least_rows: int) -> list[Count]:
     "Return all that a reduction divides by: its own count, and whatever scales its elements before they are added."
     if not (terms := terms_behind(node)):
         raise Unsettled(f"it reduces the batch with {node.name().split('Backward')[0]}, which is no sum or mean")
@@ -78,11 +84,15 @@ def _divisors_of(node: Any, inputs: Collection[Any]) -> list[Count]:
             found.append(divisor)
         elif name.startswith("MulB") and len(parents_of(node)) == 1:
             found += filter(
-                torch.is_tensor, [_normalising_count(saved(node, "other" if node.next_functions[0][0] else "self"))]
+                torch.is_tensor,
+                [_normalising_count(saved(node, "other" if node.next_functions[0][0] else "self"), least_rows)],
             )
         elif not (is_linear(node) or name.startswith(("Sum", "Mean"))):
             break
     return found
+
+
+_PICKING = Tensor.__getitem__, Tensor.masked_select, torch.masked_select
 
 
 class RecordedLoss:
@@ -91,6 +101,7 @@ class RecordedLoss:
     def __init__(self, inputs: list[Tensor]) -> None:
         self.recording = Recording(inputs, self._note)
         self.terms: list[Slot] = []
+        self._least_rows = 2  # of a normalised mask. One row may be a soft target, unless a total has scaled it
         self._unproved: list[Slot] = []  # the terms whose count nobody has declared
         self._numbers: dict[str, Count] = {}
         self._fixed: set[Any] = set()  # the graph's nodes that do not depend on the batch
@@ -104,8 +115,13 @@ class RecordedLoss:
 
     def _note(self, step: Step, given: list[Tensor], made: list[Tensor]) -> None:
         is_reduction = not all(slot.is_total for slot in step.reads if slot.is_from_batch)
+        if not step.results[0].is_total and any(slot.is_total and slot.is_from_batch for slot in step.reads):
+            self._least_rows = 1
         for slot, each in zip(step.results, made, strict=True):
             self._note_result(str(len(self.recording.steps)), slot, each, given[0] if given else each, is_reduction)
+        if step.function in _PICKING and made[0].ndim and any(each.dtype == torch.bool for each in given[1:]):
+            name = f"sum of the mask of {len(self.recording.steps)}"
+            self._numbers |= {name: len(made[0]), f"{name}, in elements": made[0].numel()}
 
     def _note_result(self, name: str, slot: Slot, result: Tensor, source: Tensor, is_reduction: bool) -> None:
         if not slot.is_from_batch:
@@ -124,7 +140,7 @@ class RecordedLoss:
             self._numbers |= {f"sum of {name}": count, f"sum of the rest of {name}": source.numel() - count}
 
     def _terms_behind(self, node: Any, divisors: list[Count]) -> Iterator[tuple[Any, list[Count]]]:
-        "Yield each term's node with the divisors on the way to it, and None for a term that is the same in every piece."
+        "Yield each term's node with the divisors on the way to it, and None for a term that all pieces share."
         if node in self._fixed or not node.next_functions:
             yield None, []
             return
@@ -161,7 +177,7 @@ class RecordedLoss:
         numbers = self._numbers | {f"sum of labels from {n}": labelled(piece.yb, n, ignored) for n in (0, 1)}
         numbers, terms = dict(zip(numbers, _as_floats(list(numbers.values())), strict=True)), []
         for index, ((node, outer), slope) in enumerate(zip(found.items(), slopes, strict=True)):
-            inner = _divisors_of(node, self._inputs)
+            inner = _divisors_of(node, self._inputs, self._least_rows)
             slope, value, *divisors = _as_floats([slope, self._totals[node][1], *inner, *outer])
             by = math.prod(divisors[: len(inner)]) / slope if slope else math.nan
             terms.append(Divided(by if math.isfinite(by) and by else None, divisors, not value or math.isnan(value)))
@@ -176,7 +192,7 @@ class RecordedLoss:
         )
 
     def _constants(self, divisors: set[float]) -> dict[Hashable, Hashable]:
-        "Python may have computed these from the batch, or from the number of calls, so they must not vary."
+        "Return the constants that the loss used. Python may have made them from the batch, so they must not vary."
         steps, found = self.recording.steps_for(self._unproved), list[Hashable]()
         for step in steps:
             for each in tree_leaves(step.arguments):
@@ -198,17 +214,27 @@ class RecordedLoss:
         "Return each term's plain sum, when the calls are made on `batch`."
         inputs = tensors_in(batch.data)
         given, steps = dict(zip(self.recording.inputs, inputs, strict=True)), self.recording.steps_for(self._unproved)
+        nodes, found = {each.grad_fn for each in inputs}, dict[Slot, float]()
+
+        def note(slot: Slot, term: Tensor) -> Tensor:
+            if slot in self._unproved:  # now, since a later `+=` changes it
+                found[slot] = math.prod(_as_floats([term, *_divisors_of(term.grad_fn, nodes, self._least_rows)]))
+            return term
+
         with EqualNoise():
-            values = replay(steps, given, self._unproved, (samples, batch.samples))
-        nodes = {each.grad_fn for each in inputs}
-        found = [_as_floats([values[slot], *_divisors_of(values[slot].grad_fn, nodes)]) for slot in self._unproved]
-        return [0 if math.isnan(product := math.prod(each)) else product for each in found]
+            replay(steps, given, (), (samples, batch.samples), note)
+        return [0 if math.isnan(found[slot]) else found[slot] for slot in self._unproved]
 
     def prove(self, batch: Batch, allowed: float) -> None:
         "Raise `Unsettled` unless each term is the sum of its halves'. The inputs of `batch` begin with the prediction."
         if not self._unproved:
             return
-        with may_fail() as failure, leaving_no_trace(), trial_mode():
+        with (
+            may_fail() as failure,
+            leaving_no_trace(),
+            trial_mode(),
+            torch.autograd.graph.saved_tensors_hooks(_if_constant, noop),
+        ):
             sides = [[self._sums(each, batch.samples) for each in side] for side in _equal_in_sum(batch)]
         if failure.name:
             raise Unsettled(f"its calls could not be made on a part of the samples ({failure.name}: {failure.message})")

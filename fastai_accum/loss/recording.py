@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import TensorBase
 from fastcore.basics import noop
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -51,11 +52,18 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _memory_and_layout(tensor: Tensor) -> tuple[Any, Any]:
-    "fastai's losses change a tensor's class without any call that a mode sees, so its identity would not do."
+    "Return what identifies `tensor`. Its `id` would not do, since fastai's losses rewrap it out of our sight."
     if tensor.layout != torch.strided or tensor.is_nested or has_own_dispatch(type(tensor)):
         return tensor, None
     layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
     return tensor.untyped_storage(), layout
+
+
+def _without_view(number: Tensor) -> Tensor:
+    "Return a copy of `number`. fastai's classes make each result a view, and `+=` on a view would hide the graph."
+    copied = torch.clone(number)
+    copied.__class__ = type(number)
+    return copied
 
 
 _READING_A_NUMBER = {Tensor.item, Tensor.__float__, Tensor.__int__}
@@ -94,6 +102,8 @@ class Recording(FunctionMode):
         result = func(*args, **kwargs)
         with DisableTorchFunction():
             written = [each for each, before in zip(given, versions, strict=True) if version(each) != before]
+            if isinstance(result, TensorBase) and not result.ndim and result.grad_fn is not None:
+                result = written[0] if written else _without_view(result)
             if func in _ON_GRADIENTS or "c10d" in str(getattr(func, "__module__", "")):
                 self.obstacle = f"it calls {func.__name__}"
             elif func in _READING_A_NUMBER and (slot := slots[id(args[0])]):
@@ -200,11 +210,11 @@ def replay(
 
 
 @contextmanager
-def unrecorded() -> Iterator[None]:
-    "Keep the block out of any recording, which can then not be replayed."
+def unrecorded(feeds_loss: bool = True) -> Iterator[None]:
+    "Keep the block out of any recording. If the loss may use its results, that can then not be replayed."
     with ExitStack() as stack:
         for mode in function_modes():
             if isinstance(mode, Recording):
-                mode.obstacle = "it calls a network"
+                mode.obstacle = "it calls a network" if feeds_loss and not mode.is_paused else mode.obstacle
                 stack.enter_context(swapped(mode, is_paused=True))
         yield

@@ -57,7 +57,9 @@ def is_stock(loss: Any) -> bool:
 
 def has_one_denominator(loss: Any) -> bool:
     "Return whether `loss` is a stock loss that is one sum or one mean."
-    return is_stock(loss) and not isinstance(_unwrap(loss)[0], LabelSmoothingCrossEntropy)
+    # With smoothing, a sample of a class whose weight is 0 has a loss, but adds nothing to the count.
+    is_uncounted = loss_setting(loss, "label_smoothing") and loss_setting(loss, "weight") is not None
+    return is_stock(loss) and not (is_uncounted or isinstance(_unwrap(loss)[0], LabelSmoothingCrossEntropy))
 
 
 def ignored_target(loss: Any) -> int:

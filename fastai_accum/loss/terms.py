@@ -26,7 +26,7 @@ def nonzero(count: Count) -> Count:
 
 def declare(loss: Tensor, count: Count | None) -> Tensor:
     "Return `loss`, marked as a sum that has been divided by `count`, or with None as a plain sum."
-    loss = loss.clone()
+    loss = torch.clone(loss)  # the method of fastai's classes would return a view
     if (node := cast(Any, loss.grad_fn)) is not None:
         node.metadata[_DECLARED] = count
     return loss
@@ -50,7 +50,10 @@ def divisor_at(node: Any) -> Tensor | None:
     if not name.startswith(("MulB", "DivB")) or len(parents_of(node)) != 1 or (others and not first and "Div" in name):
         return None
     other = torch.as_tensor(saved(node, "other" if first else "self"), dtype=torch.float64 if name[-1] == "1" else None)
-    return None if other.ndim else other if "Div" in name else 1 / other.to(wide_dtype(other))
+    if other.ndim:
+        return None
+    other = other.double() if other.is_cpu else other  # a Python number arrives as a tensor of its own type
+    return other if "Div" in name else 1 / other.to(wide_dtype(other))
 
 
 def is_linear(node: Any) -> bool:
@@ -63,6 +66,7 @@ class Term(NamedTuple):
 
     node: Any
     count: Count | None  # what its sum is divided by; None for a plain sum
+    others: tuple[Count, ...] = ()  # whatever else it is divided by, such as the inverse of its weight
 
 
 def _own_count(node: Any) -> Count | None:
@@ -74,22 +78,24 @@ def _own_count(node: Any) -> Count | None:
     return None
 
 
-def terms_behind(node: Any, divisor: Count | None = None) -> list[Term] | None:
+def terms_behind(node: Any, divisor: Count | None = None, others: tuple[Count, ...] = ()) -> list[Term] | None:
     "Return the reductions that reach `node` through sums and scalings, or None if anything else does."
+    every = others if divisor is None else (*others, divisor)
     if is_declared(node):
-        return [Term(node, node.metadata[_DECLARED])]
-    if node.name().startswith(("Mean", "Sum")) or saved(node, "reduction") in (1, 2):
-        return [Term(node, divisor if (count := _own_count(node)) is None else count)]
+        return [Term(node, node.metadata[_DECLARED], every)]
+    if node.name().startswith(("Mean", "Sum", "Dot")) or saved(node, "reduction") in (1, 2):
+        return [Term(node, divisor, others) if (count := _own_count(node)) is None else Term(node, count, every)]
     if not is_linear(node):
         return None
-    own = divisor_at(node) if node.name().startswith("Div") else None
-    found = [terms_behind(parent, divisor if own is None else own) for parent in parents_of(node)]
+    if (own := divisor_at(node)) is not None:  # the division that is nearest to a sum gives its count
+        divisor, others = (own, every) if node.name().startswith("Div") else (divisor, (*others, own))
+    found = [terms_behind(parent, divisor, others) for parent in parents_of(node)]
     return None if None in found else [term for terms in found for term in terms or ()]
 
 
 def _silence_if_empty(term: Term) -> None:
-    "A mean of no targets is 0/0, and so is its gradient. Plain `nll_loss` makes that zero by itself."
-    node, count = term
+    "Make a term's gradient 0 if it is a mean of no targets, which is 0/0. Plain `nll_loss` does so by itself."
+    node, count, _ = term
     is_plain = node.name().startswith("NllLoss") and saved(node, "reduction") == 1 and saved(node, "weight") is None
     if count is not None and not is_plain and (isinstance(count, Tensor) or not count):
         has_any = torch.as_tensor(count != 0)

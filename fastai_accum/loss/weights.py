@@ -12,16 +12,18 @@ def _whole_divisor(name: str, pairs: list[tuple[Divided, Reading]]) -> float | N
     counts = [reading.numbers.get(name, 0) for _, reading in pairs]
     points = sorted((count, term.by) for count, (term, _) in zip(counts, pairs, strict=True) if count and term.by)
     is_explained = (bool(term.by) if count else term.is_empty for count, (term, _) in zip(counts, pairs, strict=True))
-    if not points or not all(is_explained):
+    if not points or min(counts) < 0 or not all(is_explained):
         return None
     (fewest, lowest), (most, highest), allowed = points[0], points[-1], max(each.tolerance for _, each in pairs)
     if not all(_is_near(by / count, highest / most, allowed) for count, by in points):
         return None
     # The chunks of one sequence have the same rows.
     whole = sum(n / (each.chunks if name.startswith("rows") else 1) for n, (_, each) in zip(counts, pairs, strict=True))
-    # Users add a small number to a count, to guard against 0. The slope leaves that out.
-    slope = (highest - lowest) / (most - fewest) if most > 1.2 * fewest else highest / most
-    return highest + slope * (whole - most)
+    # Users add a small number to a count, to guard against 0. The whole batch would have it only once.
+    if most > 1.2 * fewest:
+        return highest + (highest - lowest) / (most - fewest) * (whole - most)
+    guarded = next((each for term, _ in pairs for each in term.divisors if _is_near(each, most, allowed)), most)
+    return highest * (whole + guarded - most) / guarded
 
 
 def _is_divisor(name: str, term: Divided, reading: Reading) -> bool:
@@ -34,7 +36,7 @@ class Weights:
 
     def __init__(self) -> None:
         # Pieces of one size do not tell `total / 4` from `total / len(x)`, so this is learnt where the sizes differ.
-        self.are_sums: dict[int, list[bool]] = {}  # by the number of terms
+        self.are_sums: dict[int, list[bool | None]] = {}  # by the number of terms
 
     def of_pieces(self, readings: list[Reading]) -> list[list[float]]:
         "Return each piece's weight for each term, or raise `Unsettled`."
@@ -55,20 +57,21 @@ class Weights:
         return [list(own) for own in zip(*(weights for _, weights in found), strict=True)]
 
     @staticmethod
-    def _of_term(pairs: list[tuple[Divided, Reading]], is_sum: bool | None) -> tuple[bool, list[float]]:
+    def _of_term(pairs: list[tuple[Divided, Reading]], is_sum: bool | None) -> tuple[bool | None, list[float]]:
         live = [(term.by, reading) for term, reading in pairs if term.by]
         if not live:
-            return False, [0.0] * len(pairs)
+            return is_sum, [0.0] * len(pairs)
         names = sorted(live[0][1].numbers, key=lambda name: not name.startswith("sum"))
         fitting = {name: whole for name in names if (whole := _whole_divisor(name, pairs))}
         named = [name for name in fitting if all(_is_divisor(name, *pair) for pair in pairs)]
         if all(_is_near(by, live[0][0], reading.tolerance) for by, reading in live):
             if len({reading.samples for _, reading in live}) > 1:
-                is_sum = not any(
-                    name.startswith("sum") and len({each.numbers.get(name) for _, each in pairs}) > 1 for name in named
-                )
+                is_sum = not any(name.startswith("sum") for name in named)
             if not (named or (fitting and is_sum is False)) or is_sum:
                 return True, [1.0] * len(pairs)
-        if not (name := next(iter(named or sorted(fitting, key=lambda name: name != "rows")), None)):
+        # A piece with nothing to count has a divisor only by a guard. If that is not small, no multiple explains it.
+        is_guarded = any(term.is_empty and term.by for term, _ in pairs)
+        multiples = ["rows"] * ("rows" in fitting) + [*fitting] * (not is_guarded)
+        if not (name := next(iter(named or multiples), None)):
             raise Unsettled("it divides by a number that is no count of the samples or of their targets")
         return False, [(term.by or 0) / fitting[name] * bool(reading.numbers.get(name)) for term, reading in pairs]

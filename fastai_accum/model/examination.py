@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
-from fastai_accum.batch.axes import Axis
+from fastai_accum.batch.axes import Axis, has_rows
 from fastai_accum.batch.rows import Batch, Cut, cut_rows, join_batches
 from fastai_accum.loss.terms import nonzero, total
 from fastai_accum.model.norms import Norms
@@ -66,6 +66,11 @@ class Verdict:
 def _allowed(run: Run, module: nn.Module) -> float:
     dtypes = [each.dtype for each in chain(tensors_in(run.output), islice(module.parameters(), 1))]
     return tolerance(autocast_dtype(device_of(module)), *dtypes).loss
+
+
+def input_bytes(batch: Batch) -> int:
+    "Return the size of the inputs. A tensor that stands in two places counts twice, as it does in a copy of some rows."
+    return max(1, sum(bytes_in([each]) for each in tensors_in(batch.xb)))
 
 
 def _axes_between(whole: Run, halves: list[Run], allowed: float) -> Any:
@@ -137,7 +142,7 @@ def _gradients_differ(whole: Run, halves: list[Run], axes: Any, allowed: float) 
 
 
 def _can_rewind(place: Place) -> bool:
-    "A flag cannot be, since it may stand for work that is not undone with it."
+    "Return whether an attribute is a number or a tensor. A flag may stand for work that cannot be undone."
     value = value_at(place)
     return type(value) in (int, float) or (isinstance(value, Tensor) and value.grad_fn is None)
 
@@ -150,8 +155,9 @@ def _state(trial: Trial, runs: list[Run], allowed: float) -> Verdict:
     }
     changed = dict(sorted(changed.items(), key=itemgetter(1)))
     varying = [place for place in changed if len({run.state.get(place) for run in runs}) > 1]
-    trial.start_again()
     rewound = [place for place in changed if place not in varying and _can_rewind(place)]
+    trial.start_again()
+    rewound = list(filter(_can_rewind, rewound))  # both as the module has left it, and as it was
     names = [
         frozenset((paths[owner], name) for owner, name in places if owner in paths) for places in (rewound, changed)
     ]
@@ -170,9 +176,15 @@ def _state(trial: Trial, runs: list[Run], allowed: float) -> Verdict:
     ]
     if is_read and by_row and not stored and set(lasting) <= set(by_row):
         return replace(found, carried=changed[by_row[0]])
-    if states := [*stored, *lasting, *(varying or changed) * is_read]:
+    if states := [*stored, *lasting, *(varying or list(changed)) * is_read]:
         return replace(found, obstacle=f"{changed[states[0]]} is updated from the data")
-    return replace(found, note=next((changed[place] for place in varying if tensors_in(value_at(place))), None))
+    # A term for the loss counts even while its weight is 0, and it is the same for all samples.
+    notes = [
+        name
+        for place, name in changed.items()
+        if any(place in varying or (x.grad_fn and not x.ndim) for x in tensors_in(value_at(place)))
+    ]
+    return replace(found, note=next(iter(notes), None))
 
 
 def _with_other_values(batch: Batch, moves_them: bool = True) -> Batch:
@@ -186,6 +198,13 @@ def _with_other_values(batch: Batch, moves_them: bool = True) -> Batch:
     return replace(batch, xb=map_leaves(changed, batch.axes[0], batch.xb))
 
 
+def _with_first_labels(tensor: Tensor) -> Tensor:
+    "Return labels of which no row's first is ignored. Only then does it show whether a model's loss shifts them."
+    if tensor.dtype != torch.int64 or tensor.ndim != 2:
+        return tensor
+    return tensor.where((tensor != -100) | (torch.arange(tensor.shape[1], device=tensor.device) > 0), 0)
+
+
 def _samples(batch: Batch, cut: Cut, count: int) -> tuple[Batch, list[Batch]]:
     "Return `count` of the samples, and their halves. If the batch has only one, a second is made up."
     if batch.samples == 1:
@@ -195,6 +214,7 @@ def _samples(batch: Batch, cut: Cut, count: int) -> tuple[Batch, list[Batch]]:
         return (some := cut(batch, count)[0]), cut(some, math.ceil(some.samples / 2))
     # They go from end to end, since a sorted batch differs most there.
     some = batch.take([row * (batch.samples - 1) // (count - 1) for row in range(count)])
+    some.xb = map_tensors(_with_first_labels, some.xb)
     return some, [some.take(slice(count // 2)), some.take(slice(count // 2, None))]
 
 
@@ -209,7 +229,7 @@ def _compare(trial: Trial, batch: Batch, cut: Cut, count: int, size: int, keeps_
     halves, allowed = [trial.run(part, room if whole.gradients else 0) for part in parts], _allowed(whole, module)
     axes = _axes_between(whole, halves, allowed)
     loose = max(allowed, tolerance(rounds_to(module)).loss) ** 0.5 if axes is None or whole.gradients else 0
-    if axes is None and _differ(whole.output, trial.run(some).output, loose):
+    if axes is None and trial.norms.exact and _differ(whole.output, trial.run(some).output, loose):
         raise NotRepeatable(type(module).__name__)
     # Kernels for other shapes round otherwise, and their own noise differs. Runs of one shape have neither.
     if cut is cut_rows and (axes is None or keeps_noise):
@@ -232,7 +252,7 @@ def _described(found: Verdict, trial: Trial, run: Run) -> Verdict:
         found,
         sizes=tuple(size / run.batch.samples for size in run.sizes),
         saved_bytes=run.saved_bytes / run.batch.samples,
-        input_bytes=max(1, bytes_in(tensors_in(run.batch.xb))) / run.batch.samples,
+        input_bytes=input_bytes(run.batch) / run.batch.samples,
         has_cores=bool(recurrent_cores(trial.module)),
         has_batchnorm_head=bool(trial.norms_take_rows) and all(trial.norms_take_rows),
         has_objects=any(map(is_opaque, leaves_in(run.output))),
@@ -256,9 +276,12 @@ def examine(module: nn.Module, call: Callable[[Any], Any], batch: Batch, cut: Cu
     "Test `module` on a few samples of `batch`, whose pieces will have `size` samples."
     if any(is_a(each, "SentenceEncoder") for each in module.modules()):  # this shows only in a few batches
         return Verdict("its SentenceEncoder picks rows by their place in the batch")
-    count = max(2, min(4, size, batch.samples // 4))
+    most = max(2, min(4, size, batch.samples // 4))
+    count = min(most, max(2, size // 2))  # with its copies, the test of a whole piece would be the fit's peak
     with Trial(module, call, norms).prepared(_samples(batch, cut, 2)[0]) as trial:
         found = _attempted(trial, partial(_compare, trial, batch, cut, count, size))
+        if found.obstacle == _MEETING and most > count:  # it may treat a single row otherwise
+            found = _attempted(trial, partial(_compare, trial, batch, cut, count := most, size))
         if found.has_failed and size > count:  # it may want pairs, or more than one row
             found = _attempted(trial, partial(_compare, trial, batch, cut, count := min(2 * size, 8), size))
         if found.has_numbers and not torch.is_grad_enabled():  # only a graph tells which count it divides by
@@ -267,13 +290,11 @@ def examine(module: nn.Module, call: Callable[[Any], Any], batch: Batch, cut: Cu
             found = replace(found, axes=axes if len(leaves_in(axes)) == len(leaves_in(found.axes)) else found.axes)
         # Some layers mix only larger groups. Without a graph there is room for more samples than a piece has.
         is_cheap = 0 < found.saved_bytes * batch.samples < _CHEAP
-        if (
-            many := batch.samples if is_cheap else min(batch.samples // 4, 4 * size)
-        ) > count and torch.is_grad_enabled():
-            if not found.obstacle and not found.has_vocabulary:
-                with torch.no_grad(), unless_out_of_memory():
-                    more = _attempted(trial, partial(_compare, trial, batch, cut, many, 0))
-                    found = replace(found, obstacle=None if more.has_failed or found.has_numbers else more.obstacle)
+        many = batch.samples if is_cheap else min(batch.samples // 4, 4 * size)
+        if many > count and torch.is_grad_enabled() and not (found.obstacle or found.has_vocabulary):
+            with torch.no_grad(), unless_out_of_memory():
+                more = _attempted(trial, partial(_compare, trial, batch, cut, many, 0))
+                found = replace(found, obstacle=None if more.has_failed or found.has_numbers else more.obstacle)
     return found
 
 
@@ -293,6 +314,14 @@ def _nudge(trial: Trial, batch: Batch) -> Verdict:
         _described(_state(trial, [whole, other], allowed), trial, whole),
         batch.samples * batch.items_per_row,
     )
+    if batch.samples == 1 < samples and any(whole.counts):  # in one packed row, only the graph tells of its own loss
+        counts = iter(whole.counts)
+        found = replace(
+            found,
+            axes=map_leaves(
+                lambda x: Added(True, None) if next(counts) else Axis(0 if has_rows(x) else None), whole.output
+            ),
+        )
     floats = [each for each in tensors_in(batch.xb) if each.is_floating_point() and each.ndim and len(each) > 1]
     if floats and is_dense(floats[0]) and samples > 1:
         changed = torch.cat([floats[0][:1] / 2, floats[0][1:]])  # one sample's, however they are laid out

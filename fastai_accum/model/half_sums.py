@@ -23,15 +23,11 @@ class HalfSums:
         if passes > MOST_PLAIN:  # now, so that a trial of one micro-batch shows their memory
             self._make_totals()
 
-    @property
-    def is_needed(self) -> bool:
-        return bool(self._totals)
-
     def _make_totals(self) -> None:
         self._totals = self._totals or [torch.zeros_like(local_part(each)) for each in self._parameters]
 
     def _grouped(self) -> list[tuple[list[Tensor], list[Tensor]]]:
-        "A group holds about a sixteenth of all, which bounds the scratch space."
+        "Return the totals and the gradients in groups of about a sixteenth, which bounds the scratch space."
         gradients = [each.grad for each in self._parameters]
         if len(gradients) != len(self._gradients) or any(map(operator.is_not, gradients, self._gradients)):
             self._gradients, self._groups = gradients, []

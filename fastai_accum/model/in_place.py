@@ -1,8 +1,7 @@
 """A linear layer and an embedding whose backward pass writes straight into `.grad`"""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -24,9 +23,7 @@ from fastai_accum.utils.torch_private import (
     is_sharded,
     is_transforming,
     saving_hooks,
-    version,
 )
-from fastai_accum.utils.trials import IN_TRIAL
 
 
 def _destination(weight: Tensor) -> Tensor | None:
@@ -42,7 +39,7 @@ def _destination(weight: Tensor) -> Tensor | None:
 
 
 def flipped_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    "For a weight that is stored with its inputs first, as GPT-2's are."
+    "Apply a linear layer whose weight is stored with its inputs first, as GPT-2's are."
     return torch.addmm(bias, x, weight)
 
 
@@ -77,32 +74,14 @@ class _Product(TrueGradient):
         return for_x, for_weight, rows.sum(0) if of_bias else None, None, None
 
 
-_KEPT_CASTS: ContextVar[dict[Hashable, Tensor] | None] = ContextVar("kept_casts", default=None)
-
-
-@contextmanager
-def keeping_casts(casts: dict[Hashable, Tensor] | None) -> Iterator[None]:
-    "Trained weights are cast once for all the blocks that are given these `casts`."
-    token = _KEPT_CASTS.set(casts)
-    try:
-        yield
-    finally:
-        _KEPT_CASTS.reset(token)
-
-
 def autocast_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    "As autocast would hand them to a product. The weight comes without a graph."
+    "Return the operands as autocast would hand them to a product. The weight comes without a graph."
     dtype = autocast_dtype(x.device)
 
     def lowered(tensor: Tensor) -> Tensor:
         return tensor if dtype is None or tensor.dtype == torch.float64 else tensor.to(dtype)
 
-    # A frozen weight's cast is not one that autocast would hold.
-    if dtype is None or (casts := _KEPT_CASTS.get()) is None or not weight.requires_grad or IN_TRIAL.get():
-        casts = {}
-    if (key := (id(weight), weight.data_ptr(), version(weight), dtype)) not in casts:
-        casts[key] = lowered(weight.detach())
-    return lowered(x), casts[key], None if bias is None else lowered(bias)
+    return lowered(x), lowered(weight.detach()), None if bias is None else lowered(bias)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None, cast: Tensor, call: Any = F.linear) -> Tensor:

@@ -55,7 +55,7 @@ class SplitNode(torch.autograd.Function):
 
 
 def matching_factor(guessed: Sequence[Tensor | None], true: Sequence[Tensor | None], is_strict: bool) -> float | None:
-    "Return the one number by which the `guessed` gradients must be multiplied to give the `true` ones, if there is one."
+    "Return the one factor that turns the `guessed` gradients into the `true` ones, or None if there is none."
     pairs = [(a, b) for a, b in zip(guessed, true, strict=True) if a is not None or b is not None]
     if not pairs or any(a is None or b is None or a.shape != b.shape for a, b in pairs):
         return None
@@ -141,6 +141,7 @@ class SplitCall:
         return self._sums is None and any(chain(*self._needs))
 
     def _first_run(self, index: int, piece: Batch, stack: ExitStack) -> Any:
+        "Run one piece and return a copy of its output. With a guess, the piece goes backward at once."
         with nullcontext() if self._guess or not torch.is_grad_enabled() else dropping_graph():
             output = self._passes.first_run(index, piece)
         self._needs.append(needs := [each.requires_grad and not each.is_meta for each in tensors_in(output)])
@@ -176,7 +177,7 @@ class SplitCall:
 
     @staticmethod
     def _pairs(output: Any, needs: list[bool], seeds: Iterable[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
-        "An output needs no gradient any more if its layers have been frozen since."
+        "Return the outputs to go backward from, and their gradients. Any that has been frozen since is left out."
         pairs = zip(compress(tensors_in(output), needs), seeds, strict=True)
         kept = [(each, seed) for each, seed in pairs if seed is not None and each.requires_grad]
         return [each for each, _ in kept], [seed for _, seed in kept]
@@ -230,6 +231,7 @@ class SplitCall:
             raise NotRepeatable(type(passes.module).__name__)
 
     def _run_again(self, saved: Sequence[Tensor], seeds: list[list[Tensor | None]], sweep: Any) -> list[Tensor | None]:
+        "Run every piece again and go backward from its `seeds`. Return the inputs' and the weights' gradients."
         if torch.is_grad_enabled():
             return self._with_graph([each.view_as(each) if each.requires_grad else each for each in saved], seeds)
         inputs = list(map(_as_leaf, saved))
@@ -245,7 +247,7 @@ class SplitCall:
         return [*(each.grad if each.requires_grad else None for each in inputs), *map(found.get, self.weights)]
 
     def _with_graph(self, inputs: list[Tensor], seeds: list[list[Tensor | None]]) -> list[Tensor | None]:
-        "A second derivative is wanted, so every piece's graph has to stay."
+        "Return gradients that can be differentiated again, for which every piece's graph has to stay."
         pairs = [self._pairs(output, self._needs[i], seeds[i]) for i, _, output in self._second_runs(inputs)]
         outputs, gradients = (list(chain(*side)) for side in zip(*pairs, strict=True))
         wanted = [each for each in (*inputs, *self.weights) if each.requires_grad]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastai_accum.batch.axes import Axis, RaggedError
 from fastai_accum.batch.rows import Batch
-from fastai_accum.loss.terms import Count, counts_of, declare, labelled, nonzero, total, weighed
+from fastai_accum.loss.terms import Count, counts_of, declare, labelled, nonzero, terms_behind, total, weighed
 from fastai_accum.utils.attributes import is_opaque
 from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.nests import is_plain_list, map_leaves, tensors_in
@@ -65,7 +65,10 @@ class Added(Axis):
             return Weighted(value.to(wide_dtype(value)), None)
         own = torch.stack([_on_device(cast(Count, each), value) for each in counts])
         own = own * ((own != 1) | (value.detach() != 0))  # a count that has been clamped to 1 stands for none
-        return Weighted(weighed(value, own[0]), own)
+        # Any other scaling must be the same in every piece, which these entries show by staying in proportion.
+        terms = terms_behind(value.grad_fn) if self._reads_graph and value.grad_fn else None
+        scaled = [own[:1] / _on_device(each, value) for term in terms or () for each in term.others]
+        return Weighted(weighed(value, own[0]), torch.cat([own, *scaled]) if scaled else own)
 
     def join(self, first: Any, *others: Any) -> Any:
         totals, counts = zip(first, *others, strict=True)
@@ -75,7 +78,7 @@ class Added(Axis):
 
 
 def _on_device(count: Count, like: Tensor) -> Tensor:
-    "A number is filled in, since sending it would make the host wait."
+    "Return `count` on the device of `like`. A number is filled in, since sending it would make the host wait."
     if isinstance(count, Tensor) and count.device == like.device:
         return count.to(wide_dtype(like))
     return like.new_full((), float(count), dtype=wide_dtype(like))
@@ -137,6 +140,18 @@ _COUNTS: list[Callable[[Batch], Count | None]] = [
 ]
 
 
+def _add_up(counts: Sequence[Count | None], values: Sequence[Tensor]) -> bool:
+    "Return whether the first count is the sum of the others, which one with a small number added to it is not."
+    if counts[0] is None:
+        return True
+    # A count that has been clamped to 1 stands for none. That shows only where the whole has something to count.
+    own = [
+        0 if count == 1 and values[0] and not value else float(cast(Count, count))
+        for count, value in zip(counts, values, strict=True)
+    ]
+    return agree(own[0], sum(own[1:]), values[0].dtype)
+
+
 def added_between(
     values: Sequence[Tensor], counts: Sequence[Any], batches: Sequence[Batch], allowed: float
 ) -> Axis | None:
@@ -146,15 +161,19 @@ def added_between(
         weights = [1 if own[0] is None else cast(Count, each) / nonzero(sum(own[1:])) for each in own[1:]]
         return _is_close(values[0], total(list(map(weighed, values[1:], weights))), allowed)
 
-    has_graph, firsts = None not in counts, [each and each[0] for each in counts]
-    fitting = [
-        count_of for count_of in _COUNTS if fits([count_of(each) for each in batches]) and count_of(batches[0]) != 0
-    ]
-    if has_graph and fits(firsts):
+    def explains(own: Sequence[Any]) -> bool:
+        return (own[0] is None or 0 != own[0] == sum(own[1:])) and fits(own)
+
+    has_graph, firsts = all(counts), [each and each[0] for each in counts]
+    fitting = [count_of for count_of in _COUNTS if explains([count_of(each) for each in batches])]
+    if has_graph and fits(firsts) and _add_up(firsts, values):
         same = [each for each in fitting if each(batches[0]) == firsts[0] and len(counts[0]) == 1]
         return Added(True, next(iter(same), None))
     if all(_is_close(values[0], each, allowed) for each in values[1:]):
         return Axis(None)
+    # If it divides by something that varies and has not been explained, another count can fit only by chance.
+    if has_graph and len({each and float(each) for each in (*counts[0], *firsts)}) > 1:
+        return None
     # Where several counts fit, these samples do not tell them apart. A graph that has not been made may yet.
     is_unread = all(each == [] for each in counts)
     return Added(is_unread, fitting[0]) if len(fitting) == 1 or (fitting and is_unread) else None

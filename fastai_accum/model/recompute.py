@@ -30,7 +30,7 @@ def checksum(nest: Any) -> Tensor:
 
 
 def are_alike(first: Tensor, second: Tensor, dtypes: Iterable[Precision]) -> bool:
-    "Of two checksums. A GPU's kernels may add in another order each time."
+    "Return whether two checksums differ only by rounding. A GPU's kernels may add in another order each time."
     allowed = 10 * tolerance(torch.float32, *dtypes).loss
     return first.shape == second.shape and torch.allclose(first, second, rtol=allowed, atol=0, equal_nan=True)
 
@@ -54,7 +54,7 @@ _MOST_OBJECTS = 1024
 
 
 def _objects_in(arguments: Any) -> list[Any]:
-    "Those among them that may keep state, with the lists and the objects that they hold."
+    "Return the `arguments` that may keep state, with the lists and the objects that they hold."
     pending, found = [leaf for leaf in leaves_in(arguments) if is_opaque(leaf)], dict[int, Any]()
     while pending and len(found) < _MOST_OBJECTS:
         if id(each := pending.pop(0)) not in found:

@@ -113,9 +113,7 @@ class Splitter:
             return f"it carries {verdict.carried} from one batch to the next"
         if verdict.has_batchnorm_head and self.prefers_parts:
             return "its head has a BatchNorm layer"
-        if has_readers and verdict.note:
-            return f"it keeps a value from the batch in {verdict.note}"
-        return "a forward hook sees its activations" if has_readers and has_users_hook(module) else None
+        return f"it keeps a value from the batch in {verdict.note}" if has_readers and verdict.note else None
 
     def keep_whole(self, module: nn.Module, error: Exception) -> None:
         "Take note that `module` could not be split. Unless its test has shown that, it is not tried again in this fit."
@@ -152,7 +150,9 @@ class Splitter:
         largest = max(passes.pieces, key=attrgetter("samples"))
         self.sizing.begin_pass()
         try:
-            outputs = call.forward()
+            earlier, outputs = passes.verdict, call.forward()
+            if (passes.verdict.note and not earlier.note) or (passes.verdict.carried and not earlier.carried):
+                raise Obstacle("it has begun to keep a value from the batch")
             if self.sizing.may_shrink and call.will_run_again and self.sizing.doubts(passes.module):
                 self.try_backward(passes.module, passes.call, largest)
         except Exception:
@@ -162,7 +162,7 @@ class Splitter:
         return outputs
 
     def try_backward(self, module: nn.Module, call: Callable[[Any], Any], piece: Batch) -> None:
-        "Take `piece` forward and backward, and leave no trace. If that does not fit, there is still time to go smaller."
+        "Take `piece` forward and backward, leaving no trace, while there is still time to choose a smaller size."
         weights = [each for each in all_parameters(module) if each.requires_grad]
         xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
         sums = GradientSums(weights, self.spare, 1, Watcher())
@@ -176,7 +176,7 @@ class Splitter:
             sums.start_again()
         self.spare.take_back(sums.take())
 
-    def _whole(self, module: nn.Module, call: Callable[[Any], Any], batch: Batch) -> list[Any]:
+    def whole(self, module: nn.Module, call: Callable[[Any], Any], batch: Batch) -> list[Any]:
         "Return `[output]` if `module` has room for the whole `batch`. If it has not, lower the size and return `[]`."
         start, tensors = Snapshot(module, closely=()), tensors_in(batch.xb)
         versions = list(map(version, tensors))
@@ -228,7 +228,7 @@ class Splitter:
         while not (batch := self._if_too_large(arguments)):
             if not (is_named and self.sizing.may_shrink and self.samples):
                 return [self.paused(run, arguments) if is_named else run(arguments)]
-            if found := self._whole(module, run, Batch(arguments, (), self.samples)):
+            if found := self.whole(module, run, Batch(arguments, (), self.samples)):
                 return found
         if isinstance(module, BatchNorm) or any(map(is_opaque, leaves_in(batch.xb))) or has_users_hook(module):
             return []

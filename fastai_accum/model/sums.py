@@ -51,7 +51,7 @@ def has_hooks(weights: Sequence[Tensor]) -> list[bool]:
 
 
 class Spare:
-    "The zeros that fastai leaves in `.grad`. The sums are made in those, so that no second copy of the gradient exists."
+    "The zeros that fastai leaves in `.grad`. The sums are made in those, which saves a copy of the gradient."
 
     def __init__(self) -> None:
         self.weights: Callable[[], Iterable[Tensor]] = tuple  # all that may lend theirs

@@ -128,7 +128,7 @@ _FEATURES, _VOCABULARY = 256, 1000
 
 
 def _thinned(tensor: Tensor) -> Tensor:
-    "A language model's logits for a few samples would outweigh a micro-batch, so most of their classes are left out."
+    "Return a copy of `tensor` with only some of its classes. Whole logits would outweigh a micro-batch."
     plain = glimpse(tensor).detach().as_subclass(Tensor)
     plain = plain.to_dense() if plain.is_sparse else plain
     is_wide = plain.ndim > 1 and plain.shape[-1] >= _VOCABULARY
@@ -137,7 +137,7 @@ def _thinned(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def _without_zeros(module: nn.Module) -> Iterator[None]:
-    "A gate that starts at 0 would hide all that lies behind it."
+    "Give the weights that are all zero another value for the block, since they hide what lies behind them."
     floats = [each for each in module.parameters() if not is_lazy(each) and each.is_floating_point() and each.numel()]
     floats *= not any(map(is_sharded, floats))  # the other processes compute with our shards
     # A single number that is not trained is more likely a flag than a gate. A large matrix shows by its first row.
@@ -157,7 +157,7 @@ class Trial:
     "While it is entered, this can run `call`, which calls `module`, any number of times from the same state."
 
     def __init__(self, module: nn.Module, call: Callable[[Any], Any], norms: Norms) -> None:
-        self.module, self._call, self._norms = module, call, norms
+        self.module, self._call, self.norms = module, call, norms
         self.norms_take_rows: list[bool] = []  # for each call of a BatchNorm layer, whether its input had 2 dimensions
         self.must_save = False  # for a model that takes gradients of its own
 
@@ -169,7 +169,7 @@ class Trial:
             self._initialise(batch)
             stack.enter_context(leaving_no_trace(module))
             for layer in filter(uses_batch_statistics, batchnorm_layers(module).values()):
-                if self._norms.covers(layer):
+                if self.norms.covers(layer):
                     stack.enter_context(
                         swapped(layer, forward=partial(forward_with, layer, partial(self._normalise, layer)))
                     )
@@ -177,15 +177,15 @@ class Trial:
             self._start, self.guard = Snapshot(module), ParameterGuard(module)
             stack.callback(self.guard.restore)
             trained = [each for each in module.parameters() if each.requires_grad and not is_lazy(each)]
-            self._small = list(
-                dict.fromkeys([*sorted(trained, key=Tensor.numel)[:4], *[x for x in trained if x.numel() < 2**16][:1]])
-            )
+            # Only small ones, since comparing their gradients makes several copies of each.
+            by_size, first = sorted(trained, key=Tensor.numel), [x for x in trained if x.numel() < 2**16][:1]
+            self._small = list(dict.fromkeys([*by_size[:1], *(x for x in by_size[:4] if x.numel() < 2**16), *first]))
             self.spare = max(SMALL, bytes_in(each for each in trained if each.grad is None))  # gradients will take it
             yield self
 
     def _normalise(self, layer: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         "BatchNorm's statistics are seen to elsewhere, so here it treats each sample by itself."
-        if not self._norms.is_asked_for(layer):
+        if not self.norms.is_asked_for(layer):
             self.norms_take_rows.append(x.ndim == 2)
         if layer.running_mean is None:
             return x.clone()
@@ -205,14 +205,14 @@ class Trial:
         self._start.restore()
 
     def run(self, batch: Batch, room: float = 0, goes_on: bool = False) -> Run:
-        "Run `batch`, and go backward if its graph fits into `room`. Unless it `goes_on`, it starts from the first state."
+        "Run `batch`, and go backward if its graph fits into `room`. The state is reset, unless it `goes_on`."
         if not goes_on:
             self.start_again()
         for core in (cores := recurrent_cores(self.module)):
             core.reset()
         leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), batch.xb)
         xb, random_state = map_tensors(torch.clone, leaves), RandomState()
-        versions, draws = list(map(version, tensors_in(xb))), self.guard.draws
+        given, draws = [(each, version(each)) for each in tensors_in(xb)], self.guard.draws
         saved = SavedTensors(math.inf, math.inf) if self.must_save else SavedTensors(room, min(room, self.spare))
         torch.clear_autocast_cache()
         with trial_mode(saved):
@@ -232,14 +232,15 @@ class Trial:
         written = self.guard.changed()
         WITH_MOVING_PARAMETERS.update(module for module, _ in written)
         changed = (self._start.changed() | written) - {(core, name) for core in cores for name in ("hidden", "bs")}
+        changes_inputs = [(id(x), count) for x, count in given] != [(id(x), version(x)) for x in tensors_in(xb)]
         return Run(
             batch, thinned, sizes, counts, gradients, {place: digest(value_at(place)) for place in changed},
-            0 if saved.are_recomputed else saved.nbytes, is_random, versions != list(map(version, tensors_in(xb))),
+            0 if saved.are_recomputed else saved.nbytes, is_random, changes_inputs,
             returns_leaf, has_vocabulary,
         )  # fmt: skip
 
     def _gradients(self, outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor] | None:
-        "They are those of a model's own loss, or else of a sum over the outputs to which each sample adds its own part."
+        "Return a few gradients of the model's own loss, or else of a sum to which each sample adds its own part."
         live = [
             each for each in outputs if each.grad_fn is not None and not isinstance(each, Deferred) and is_dense(each)
         ]

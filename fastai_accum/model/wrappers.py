@@ -73,7 +73,7 @@ _SETTINGS = names(
 
 
 def _arguments_of(wrapper: Any) -> dict[str, Any]:
-    "Those that this release of torch takes. Torch 2.6 has no `init_sync`, and sends the weights round once more."
+    "Return the arguments that would construct `wrapper` again, as far as this release of torch takes them."
     accepted = inspect.signature(DistributedDataParallel.__init__).parameters
     given = {name: getattr(wrapper, name) for name in _SETTINGS & accepted.keys()} | {
         "forward_sync_buffers"

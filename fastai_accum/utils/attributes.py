@@ -69,7 +69,7 @@ def _plain_copy(module: nn.Module) -> nn.Module:
 
 @contextmanager
 def scriptable(model: nn.Module) -> Iterator[None]:
-    "`torch.jit.script` would compile what we have overridden. Have it take a copy without, that shares the weights."
+    "Have `torch.jit.script` compile a copy of `model` that shares its weights, and lacks what we have overridden."
     with ExitStack() as stack:
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):

@@ -42,11 +42,11 @@ def bytes_kept(tensors: Sequence[Tensor], keeps_unread: bool = True) -> int:
 
 
 def own_copy(tensor: Tensor) -> Tensor:
-    "Without a graph. A forward pass may write into the same memory next time, as CUDA graphs do."
+    "Return a copy without a graph. A forward pass may write into the same memory next time, as CUDA graphs do."
     is_plain = not isinstance(tensor, Deferred) and (tensor.layout != torch.strided or 0 not in tensor.stride())
     return tensor.detach().clone() if is_plain else tensor.detach()
 
 
 def computed(tensor: Tensor) -> Tensor:
-    "Without a graph, and with values."
+    "Return the values of `tensor` without a graph, computing them if it is deferred."
     return tensor.computed() if isinstance(tensor, Deferred) else tensor.detach()

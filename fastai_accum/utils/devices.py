@@ -95,7 +95,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 
 def active_autocasts() -> dict[str, torch.dtype | None]:
-    "For the CPU and the accelerator. Code may use either, whatever its arguments are on."
+    "Return the dtype that autocast casts to on the CPU and on the accelerator, since code may use either."
     return {each.type: autocast_dtype(each) for each in (torch.device("cpu"), accelerator()) if each is not None}
 
 

@@ -24,7 +24,7 @@ def optimized(opt: Any) -> list[Tensor]:
 
 
 def takes_steps(learn: Any) -> bool:
-    "False for a dry run whose optimizer does nothing."
+    "Return False if `learn` is a dry run whose optimizer does nothing."
     return not is_dry_run(learn) or "_has_real_optimizer" in vars(learn)
 
 
@@ -46,12 +46,12 @@ def split_batch(learn: Any, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...
 
 
 def first_epoch(skip: Any) -> float:
-    "Of a `SkipToEpoch`."
+    "Return the epoch that a `SkipToEpoch` skips to."
     return cast(float, skip._skip_to)
 
 
 def save_now(saver: Any) -> None:
-    "Of a `SaveModelCallback`."
+    "Have a `SaveModelCallback` save the model at once."
     saver._save(saver.fname)
 
 

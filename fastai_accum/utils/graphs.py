@@ -26,7 +26,7 @@ def nodes_behind(
 
 
 def may_go_backward_itself(node: Any, known: type | tuple[type, ...]) -> bool:
-    "As a reentrant checkpoint does. Any custom Function might, but for the `known` kind."
+    "Return whether `node` may start a backward pass of its own, as any custom Function but the `known` may."
     return isinstance(node, BackwardCFunction) and not issubclass(function_of(node), known)
 
 

@@ -22,6 +22,12 @@ def _kind_of(cls: type) -> Any:
 _kind: Callable[[Any], Any] = lru_cache(maxsize=1024)(_kind_of)
 
 
+def _fields(record: Any) -> dict[str, Any]:
+    return getattr(record, "__dict__", None) or {
+        each.name: getattr(record, each.name) for each in dataclasses.fields(record)
+    }
+
+
 def is_plain_list(node: Any) -> bool:
     return isinstance(node, list | tuple) and bool(node) and all(map(isinstance, node, repeat(str | int | float)))
 
@@ -45,14 +51,15 @@ def map_leaves(
         container: Any = type(batch)
         return container(*items) if hasattr(batch, "_fields") else container(items)
     record = copy.copy(batch)
-    vars(record).update(map_leaves(function, vars(batch), *map(vars, others), is_leaf=is_leaf))
+    for name, value in map_leaves(function, _fields(batch), *map(_fields, others), is_leaf=is_leaf).items():
+        object.__setattr__(record, name, value)
     return record
 
 
 def leaves_in(batch: Any) -> list[Any]:
     if (kind := _kind(type(batch))) is None or (kind is tuple and is_plain_list(batch)):
         return [batch]
-    items = batch if kind is tuple else (batch if kind is Mapping else vars(batch)).values()
+    items = batch if kind is tuple else (batch if kind is Mapping else _fields(batch)).values()
     return list(chain.from_iterable(map(leaves_in, items)))
 
 
@@ -74,7 +81,7 @@ def tensors_in(batch: Any) -> list[Tensor]:
         return [batch]
     if (kind := _kind(type(batch))) is None:
         return []
-    items = batch if kind is tuple else (batch if kind is Mapping else vars(batch)).values()
+    items = batch if kind is tuple else (batch if kind is Mapping else _fields(batch)).values()
     return list(chain.from_iterable(map(tensors_in, items)))
 
 

@@ -31,7 +31,7 @@ class Replicas:
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        "For work that the other processes do not do, or do another number of times."
+        "Exchange nothing within the block, for work that the other processes do not do in step with this one."
         with swapped(self, count=1, rank=0):
             yield
 
@@ -47,7 +47,7 @@ class Replicas:
         return values
 
     def exchange_tensors(self, nest: Any, device: torch.device) -> list[Any]:
-        "The same for a nest of tensors of any shapes. This process's own keep their graphs."
+        "Return every process's `nest` of tensors, on `device`. This process's own keep their graphs."
         if self.count == 1:
             return [nest]
         # A copy, since pickling a view would send all that it is a view of.

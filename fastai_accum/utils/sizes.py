@@ -41,7 +41,7 @@ def show_bytes(size: float) -> str:
 
 
 def show_need(size: float) -> str:
-    "Rounded up, so that it can be given back as a budget."
+    "Return `size` as text that is rounded up, so that it can be given back as a budget."
     if size == math.inf:
         return "more than the device has free"
     unit = show_bytes(size).split()[1]

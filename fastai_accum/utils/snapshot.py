@@ -79,7 +79,7 @@ class RandomState:
         return (self._python, self._numpy, self._torch) != (now._python, now._numpy, now._torch[: len(self._torch)])
 
     def restore(self, only: torch.device | None = None) -> None:
-        "`only` takes the place of the one that it was taken for, in another process."
+        "Set the generators back. A state from another process goes to the device `only`."
         random.setstate(marshal.loads(self._python))
         np.random.set_state((self._numpy[0], np.frombuffer(self._numpy[1], np.uint32).tolist(), *self._numpy[2:]))
         on_cpu, *others = (torch.frombuffer(bytearray(state), dtype=torch.uint8) for state in self._torch)
@@ -152,7 +152,7 @@ def _keep_tensor(place: Place, tensor: Tensor) -> _Kept | None:
 
 
 def _keep_generator(place: Place, value: Any) -> _Kept:
-    "A generator never counts as changed, since noise is no state of the data."
+    "Keep a generator's state. It never counts as changed, since noise does not depend on the data."
     if isinstance(value, np.random.Generator):
         return _Kept(place, bool, partial(setattr, value.bit_generator, "state", value.bit_generator.state))
     if isinstance(value, random.Random):
@@ -194,7 +194,7 @@ def _keep_place(place: Place) -> _Kept:
 
 
 def _keep_weight(tensor: Tensor) -> _Kept:
-    "On the CPU, where there is room for it."
+    "Keep a copy of a weight on the CPU, where there is room for it."
     data, values, is_trained = tensor.data, tensor.detach().to("cpu", copy=True), tensor.requires_grad
 
     def restore() -> None:
@@ -285,7 +285,7 @@ def _keep_closely(module: nn.Module) -> Iterator[_Kept | None]:
 
 
 def digest(value: Any, depth: int = 3) -> Hashable:
-    "Equal for equal values. Tensors come as their shape and a checksum."
+    "Return a small value that is equal for equal values. A tensor's is its shape and a checksum."
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.tobytes())
     if isinstance(value, Tensor):

@@ -30,7 +30,7 @@ _TOLERANCES: dict[Precision, Tolerance] = {
 
 
 def tolerance(*dtypes: Precision) -> Tolerance:
-    "That of the least precise floating-point type among `dtypes`."
+    "Return the tolerance of the least precise floating-point type among `dtypes`."
     return max((_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES), default=_TOLERANCES[torch.float64])
 
 

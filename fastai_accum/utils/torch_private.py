@@ -54,7 +54,7 @@ def only_makes_tensors(operation: Any) -> bool:
 
 @cache
 def written_arguments(operation: Any) -> list[tuple[int, str]]:
-    "The places and names of those that a dispatched operation changes."
+    "Return the places and the names of the arguments that a dispatched operation changes."
     declared = enumerate(operation._schema.arguments)
     return [(index, each.name) for index, each in declared if each.alias_info and each.alias_info.is_write]
 
@@ -65,7 +65,7 @@ def has_own_dispatch(cls: Any) -> bool:
 
 
 def named_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    "Those of a dispatched operation, with the default of its `dim`."
+    "Return a dispatched operation's arguments by their names, with the default of its `dim`."
     declared = operation._schema.arguments
     defaults = {each.name: each.default_value for each in declared if each.name == "dim" and each.has_default_value()}
     return defaults | dict(zip((each.name for each in declared), args, strict=False)) | kwargs
@@ -128,12 +128,12 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    "By `torch.compile(module)` or `module.compile()`."
+    "Return whether `module` has been through `torch.compile(module)` or `module.compile()`."
     return "_orig_mod" in module._modules or hasattr(vars(module).get(CALL_OVERRIDE), "_torchdynamo_orig_callable")
 
 
 def hook_registries(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
-    "The hooks that run before its `forward`, and after."
+    "Return the hooks that run before the `forward` of `module`, and those that run after it."
     return module._forward_pre_hooks, module._forward_hooks
 
 
@@ -147,7 +147,7 @@ def registries(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    "In the order of `modules()`."
+    "Return the modules of `model`, in the order of `modules()`."
     found: dict[Any, None] = {}
     pending: list[Any] = [model]
     while pending:
@@ -186,12 +186,12 @@ def gradient_hooks(parameter: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
 
 
 def gradient_hooks_of(parameters: Sequence[Tensor]) -> list[tuple[Any, Any]]:
-    "Return the same for each of the `parameters`, with None where it has never had a hook."
+    "Return what `gradient_hooks` does for each of the `parameters`, with None where it has never had a hook."
     return [(each._backward_hooks, each._post_accumulate_grad_hooks) for each in parameters]
 
 
 def accumulator_hooks(parameters: list[Any]) -> list[list[dict[int, Any]]]:
-    "For each, those on the node that adds to `.grad`. Call it with torch functions disabled, on parameters that train."
+    "Return the hooks on the node that adds to each parameter's `.grad`. Call it with torch functions disabled."
     found: list[list[Any]] = []
     for tensor in parameters:
         found.append([])
@@ -259,7 +259,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 def as_edges(tensors: Tensor | Sequence[Any]) -> list[Any]:
-    "`backward` and `grad` hand a call on tensors to the mode, which is then off while a checkpoint recomputes."
+    "Return graph edges for `tensors`. Given tensors, `backward` would run with any function mode switched off."
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     return [torch.autograd.graph.get_gradient_edge(each) if isinstance(each, Tensor) else each for each in listed]
 

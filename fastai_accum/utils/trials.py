@@ -50,7 +50,7 @@ _MOST_DRAWS = 10_000  # code that draws until it likes the result would never en
 
 
 def _evenly_spread(like: Tensor) -> Tensor:
-    "Numbers between 0 and 1."
+    "Return a fixed sequence of numbers between 0 and 1, one for each place in the last dimension of `like`."
     count = like.shape[-1] if like.ndim > 1 else 1
     spread = (torch.arange(1, count + 1, dtype=torch.float64) * 0.381966 % 1).clamp(1e-3, 1 - 1e-3).float()
     return spread.to(like.device) if like.ndim else spread[0].to(like.device)

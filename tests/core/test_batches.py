@@ -4,13 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.basics import DataLoader
-from real_models import WINDOW, Setup, Wired, own_loss, sentences
+from real_models import WINDOW, Rows, Setup, Wired, own_loss, sentences
 from support import EXACT, EXACT_FLOAT32, Watch, classes, error, learner, mlp, randn, said
 from torch import nn
 from transformers import DataCollatorWithFlattening, LlamaConfig, LlamaForCausalLM
 from wording import warns
 
 from fastai_accum import AccumulateGradients, MicroBatch
+from fastai_accum.utils.trials import IN_TRIAL
 
 N = 27
 
@@ -149,8 +150,13 @@ def test_as_many_steps_as_samples_is_told_from_the_model():
 @pytest.mark.parametrize("size", [1, 3])
 @pytest.mark.parametrize("make", [*SPLIT, lambda: stacked_rows(WINDOW)])
 def test_what_users_have_is_split(make, size):
-    gap, rows = make().error(WINDOW, MicroBatch(size))
-    assert gap < EXACT and rows <= max(size, 2)
+    setup = make()
+    learn, rows = setup.learner(WINDOW, MicroBatch(size)), Rows()
+    learn.model.get_submodule(setup.heavy[0]).register_forward_pre_hook(
+        lambda *call: None if IN_TRIAL.get() else rows(*call)
+    )
+    learn.fit(1)
+    assert setup.error(WINDOW, MicroBatch(size))[0] < EXACT and rows.most <= size
 
 
 def test_modules_takes_another_layout_too():
@@ -174,7 +180,7 @@ def test_a_split_that_is_wrong(split, cause):
 
 
 def test_one_packed_row_has_nothing_to_split():
-    with warns("packed row"):
+    with warns("no part to split"):
         assert flattened().error(WINDOW, MicroBatch(3))[0] < EXACT_FLOAT32
 
 
@@ -218,10 +224,10 @@ def test_a_batch_sampler_is_listened_to():
         def __iter__(self):
             return iter([[0], [1, 2, 3], [4, 5], [6, 7], [8, 9, 10], [11]])
 
-    sampler, ends = Sampler(), Watch("after_step", lambda learn: learn.iter)
+    sampler, ends = Sampler(), Watch("after_step", lambda learn: learn.x.numel())
     dl = torch.utils.data.DataLoader(sentences(), batch_sampler=sampler, collate_fn=lambda b: (torch.cat(b)[None],) * 2)
     learner(nn.Embedding(30, 1), dl, None, lambda pred, y: pred.mean(), [AccumulateGradients(4), ends]).fit(1)
-    assert ends.seen == [1, 3, 5] and dl.batch_sampler is sampler
+    assert ends.seen == [x.numel() for x, _ in dl][1::2] and dl.batch_sampler is sampler
 
 
 def test_a_loader_that_makes_its_own_batches_is_counted_by_their_shapes():
@@ -232,10 +238,10 @@ def test_a_loader_that_makes_its_own_batches_is_counted_by_their_shapes():
         def chunkify(self, items):
             return zip(items, items, strict=True)
 
-    ends = Watch("after_step", lambda learn: learn.iter)
+    ends = Watch("after_step", lambda learn: len(learn.x))
     dl = InPairs(list(zip(*classes(16), strict=True)), bs=64)
     learner(mlp(), dl, None, F.cross_entropy, [AccumulateGradients(8), ends]).fit(1)
-    assert ends.seen == [3, 7]
+    assert ends.seen == [8, 8]
 
 
 @pytest.mark.parametrize("missing", [1, 2, 5])
@@ -261,10 +267,10 @@ def test_a_loader_that_yields_more_than_its_length(missing):
     ],
 )
 @pytest.mark.parametrize("window", [{"n_samples": 16}, {"n_batches": 4}])
-def test_a_summed_loss_is_validated_at_the_windows_scale(loss, window):
+def test_a_summed_loss_is_shown_for_the_large_batch_and_validated_as_the_loader_gives_it(loss, window):
     model, data = mlp(), classes(37)
     ours, reference = learner(model, data, 4, loss, [AccumulateGradients(**window)]), learner(model, data, 16, loss)
-    assert ours.validate()[0] == pytest.approx(reference.validate()[0])
+    reference.dls.valid = ours.dls.valid
     for learn in ours, reference:
         learn.fit(2, 0.005)
     assert list(ours.recorder.values[-1]) == pytest.approx(list(reference.recorder.values[-1]))

@@ -117,16 +117,14 @@ def embedding(is_tied=False, **options):
     return Wired(forward, embed=nn.Embedding(3000, 50, **options), head=nn.Linear(50, 3)).double()
 
 
+@pytest.mark.parametrize("bs, make", list(WAYS.values())[:2])
 @pytest.mark.parametrize(
-    "options, is_coupled",
-    [({"scale_grad_by_freq": True}, True), ({"max_norm": 1.0}, False), ({"max_norm": 1.0, "is_tied": True}, True)],
+    "options", [{"scale_grad_by_freq": True}, {"max_norm": 1.0}, {"max_norm": 1.0, "is_tied": True}]
 )
-def test_embeddings_that_depend_on_the_batchs_tokens(options, is_coupled):
+def test_embeddings_that_depend_on_the_batchs_tokens(options, bs, make):
     model, data = embedding(**options), (torch.randint(40, (32, 4)), torch.randint(3, (32,)))
-    gap, messages = said(accumulation_error, model, data, F.cross_entropy, [MicroBatch(4)], 16)
-    assert gap < EXACT and all("exact, but nothing is split" in each for each in messages)
-    gap, messages = said(accumulation_error, model, data, F.cross_entropy)
-    assert bool(messages) if is_coupled else gap < EXACT and not messages
+    gap, messages = said(accumulation_error, model, data, F.cross_entropy, make(), bs)
+    assert gap < EXACT and all("no memory is saved" in each for each in messages)
 
 
 @pytest.mark.parametrize("bs, make", list(WAYS.values())[:2])
@@ -175,8 +173,7 @@ def test_a_derivative_in_the_loss(bs, make):
             return F.mse_loss(torch.autograd.grad(out[0].sum(), out[1], create_graph=True)[0], y)
 
     x = randn(32, 5)
-    gap, messages = said(accumulation_error, Wired(forward, net=mlp(1)), (x, x), loss, make(), bs)
-    assert gap < EXACT and all("may not add up" in each for each in messages)
+    assert accumulation_error(Wired(forward, net=mlp(1)), (x, x), loss, make(), bs) < EXACT
 
 
 @pytest.mark.parametrize("event", ["before_step", "after_batch"])

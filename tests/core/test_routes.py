@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import Callback, Datasets, ItemGetter, load_learner
 from loss_cases import WEIGHT, info_nce
-from real_models import Wired
+from real_models import Rows, Wired
 from support import (
     EXACT,
     ClassesFirst,
@@ -19,13 +19,14 @@ from support import (
     error,
     learner,
     mlp,
+    one_by_one_pair,
     padded_tokens,
     randn,
     trained_pair,
     weights,
 )
 from torch import nn
-from wording import refuses, warns
+from wording import refuses
 
 from fastai_accum import (
     AccumulateGradients,
@@ -38,28 +39,21 @@ def rmse(pred, y):
 
 
 def largest_call(layer):
-    sizes = [0]
-    layer.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    return lambda: max(sizes)
+    layer.register_forward_pre_hook(rows := Rows())
+    return lambda: rows.most
 
 
 def each(pred, y):
     return F.cross_entropy(pred, y, reduction="none")
 
 
-ROUTES = {
-    "stock": (nn.CrossEntropyLoss(weight=WEIGHT), "runs once, since .* sums"),
-    "sum by len": (lambda pred, y: each(pred, y).sum() / len(y), "runs once, since .* sums"),
-    "guarded mask": (
-        lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3),
-        "runs once, since .* sums",
-    ),
-    "unknown call": (lambda pred, y: torch.einsum("nt->", each(pred, y)), "runs twice.*`einsum`"),
-    "root": (rmse, "runs twice.*`sqrt` is applied after the sum"),
-    "softmax over samples": (
-        lambda pred, y: F.cross_entropy(pred.softmax(0), y),
-        "runs twice.*along the batch dimension",
-    ),
+LOSSES = {
+    "stock": nn.CrossEntropyLoss(weight=WEIGHT),
+    "sum by len": lambda pred, y: each(pred, y).sum() / len(y),
+    "guarded mask": lambda pred, y: each(pred, y).sum() / ((y >= 0).double().sum() + 1e-3),
+    "einsum": lambda pred, y: torch.einsum("nt->", each(pred, y)),
+    "root": rmse,
+    "softmax over samples": lambda pred, y: F.cross_entropy(pred.softmax(0), y),
 }
 
 
@@ -118,8 +112,8 @@ def siamese(m, x):
 @pytest.mark.parametrize("modules", ["body", nn.Sequential, ["body.0", "body.2"]])
 def test_named_modules_are_split_and_the_rest_sees_the_batch(modules):
     model = Wired(siamese, body=mlp(8), head=nn.Linear(8, 3).double(), gain=nn.Parameter(randn(5)))
-    ours = learner(model, classes(), 16, F.cross_entropy, [MicroBatch(3, modules=modules)])
-    reference, largest = learner(model, classes(), 16, F.cross_entropy), largest_call(ours.model.body[0])
+    ours = learner(model, classes(38), 16, F.cross_entropy, [MicroBatch(3, modules=modules)])
+    reference, largest = learner(model, classes(38), 16, F.cross_entropy), largest_call(ours.model.body[0])
     reference.dls = ours.dls
     for learn in ours, reference:
         learn.fit(2)
@@ -158,8 +152,8 @@ def test_a_gradient_penalty_goes_through_a_split_call():
 
 @pytest.mark.parametrize("event", ["before_batch", "after_batch", "after_epoch"])
 def test_a_callbacks_own_call_of_the_model_is_split(event):
-    x, model = randn(23, 5), mlp()
-    ours, reference = (learner(model, classes(), 16, F.cross_entropy, cbs) for cbs in ([MicroBatch(4)], []))
+    x, model = randn(11, 5), mlp()
+    ours, reference = (learner(model, classes(38), 16, F.cross_entropy, cbs) for cbs in ([MicroBatch(4)], []))
     reference.dls, largest, seen = ours.dls, largest_call(ours.model[0]), ([], [])
     for learn, own in zip((ours, reference), seen, strict=True):
         learn.fit(1, cbs=Callback(**{event: lambda callback, own=own: own.append(callback.learn.model(x).detach())}))
@@ -195,9 +189,9 @@ def test_an_export_made_during_a_fit_predicts():
     assert pickle.loads(pickle.dumps(loaded.micro_batch)).micro_size == 4
 
 
-@pytest.mark.parametrize("name", ROUTES)
+@pytest.mark.parametrize("name", LOSSES)
 def test_no_micro_batchs_activations_wait_for_the_garbage_collector(name):
-    learn, alive, counts = learner(ClassesFirst(), padded_tokens(), 16, ROUTES[name][0], [MicroBatch(4)]), WeakSet(), []
+    learn, alive, counts = learner(ClassesFirst(), padded_tokens(), 16, LOSSES[name], [MicroBatch(4)]), WeakSet(), []
 
     def note(layer, inputs, output):
         alive.add(output.untyped_storage())
@@ -210,38 +204,6 @@ def test_no_micro_batchs_activations_wait_for_the_garbage_collector(name):
     finally:
         gc.enable()
     assert set(counts) == {1}
-
-
-def wide(loss, *cbs):
-    return learner(mlp(4000), classes(64), 64, loss, cbs)
-
-
-def unprovable(pred, y):
-    return torch.einsum("n->", each(pred, y) * (y > 0)) / (y > 0).sum()
-
-
-def test_a_whole_loss_that_runs_out_of_memory_is_said():
-    def loss(pred, y):
-        if len(y) > 8:
-            raise torch.OutOfMemoryError("out of memory")
-        return rmse(pred, y)
-
-    with warns("outputs ran out of memory"):
-        wide(loss, MicroBatch(4)).fit(1)
-    with refuses("general route closed", error=torch.OutOfMemoryError):
-        wide(loss, MicroBatch(4, whole_loss=True)).fit(1)
-
-
-def test_outputs_larger_than_the_memory_are_refused_after_one_micro_batch():
-    model = Wired(lambda m, x: m.net(x)[:, :1].expand(-1, 2**40), net=mlp())
-    learn = learner(model, classes(), 16, rmse, [MicroBatch(4, whole_loss=True)])
-    with refuses("outputs too large"):
-        learn.fit(1)
-
-
-def test_a_wrong_rescale_on_small_predictions_takes_the_general_route():
-    cbs = [MicroBatch(4, rescale=lambda pred, y: len(y))]
-    assert accumulation_error(mlp(), classes(), unprovable, cbs, 16) < EXACT
 
 
 def test_rescale_samples_on_micro_batch():
@@ -304,5 +266,6 @@ def test_halves_of_the_batch_are_not_proved_to_be_samples_of_their_own(halves):
         return torch.sub(*halves(pred)).square().mean()
 
     assert accumulation_error(mlp(), classes(32), loss, [MicroBatch(4)], 16) < EXACT
-    with warns("coupled loss"):
-        learner(mlp(), classes(32), 4, loss, [AccumulateGradients(16)]).fit(1)
+    assert accumulation_error(mlp(), classes(32), loss) < EXACT
+    with refuses("loss needs the whole batch"):
+        one_by_one_pair(mlp(), classes(32), loss)

@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from fastai.basics import Callback, CancelBatchException
 from loss_cases import WEIGHT
 from real_models import Wired
-from support import EXACT, SkipValidation, classes, error, learner, mlp, profiled_peak, randn, said, weights
+from support import EXACT, SkipValidation, classes, error, learner, mlp, profiled_peak, weights
 from torch import nn
+from wording import refuses
 
 from fastai_accum import AccumulateGradients, MicroBatch
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 def per_sample(pred, y):
@@ -82,7 +84,7 @@ def logging(loss, seen):
 
 def wide(loss, *cbs):
     torch.manual_seed(0)
-    learn = learner(mlp(4000), classes(128), 64, F.cross_entropy, [*cbs, SkipValidation()])
+    learn = learner(mlp(20_000), classes(128), 64, F.cross_entropy, [*cbs, SkipValidation()])
     learn.loss_func = loss
     return learn
 
@@ -95,33 +97,33 @@ def test_large_outputs_start_in_one_pass_and_each_sample_is_seen_once():
     torch.testing.assert_close(weights(ours.model), weights(stock.model))
 
 
-def test_a_change_of_route_that_repeats_samples_is_announced_and_the_advice_works():
+def test_a_coupled_loss_on_large_outputs_stops_and_the_advice_works():
     def root(pred, y):
         return F.cross_entropy(pred, y).sqrt()
 
-    seen, advised, reference = [], [], wide(root)
-    ours = wide(logging(root, seen), MicroBatch(4))
-    [message] = said(ours.fit, 1)[1]
-    reference.fit(1)
-    assert "twice" in message and "whole_loss=True" in message and seen == [4, 64, 64]
+    with refuses("loss needs the whole batch") as caught:
+        wide(root, MicroBatch(4)).fit(1)
+    seen, reference = [], wide(root)
+    ours = wide(logging(root, seen), MicroBatch(4, whole_loss=True))
+    for learn in ours, reference:
+        learn.fit(1)
+    assert "whole_loss=True" in str(caught.value) and seen == [64, 64]
     torch.testing.assert_close(weights(ours.model), weights(reference.model))
-    wide(logging(root, advised), MicroBatch(4, whole_loss=True)).fit(1)
-    assert advised == [64, 64]
 
 
-@pytest.mark.parametrize("heavy", ["teacher", "table"])
-def test_a_loss_that_needs_much_memory_is_not_shown_the_whole_batch(heavy):
-    teacher, table = nn.Sequential(mlp(20_000), nn.AdaptiveAvgPool1d(3)).requires_grad_(False), randn(3, 20_000)
+def test_a_teacher_that_the_loss_holds_gets_micro_batches():
+    class Perceptual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Sequential(mlp(20_000), nn.AdaptiveAvgPool1d(3)).requires_grad_(False)
 
-    def loss(pred, y):
-        return F.mse_loss(pred, teacher(F.pad(pred, (0, 2)))) if heavy == "teacher" else (pred @ table).tanh().mean()
+        def forward(self, pred, y):
+            return F.mse_loss(pred, self.teacher(F.pad(pred, (0, 2))))
 
-    def peak(**options):
-        learn = learner(mlp(), classes(128), 64, F.cross_entropy, [MicroBatch(4, **options)])
-        learn.loss_func = loss
-        return profiled_peak(lambda: learn.fit(1))
-
-    assert peak() <= 1.05 * peak(whole_loss=False)
+    model, data, loss = mlp(), classes(128), Perceptual()
+    ours, reference = (learner(model, data, 64, loss, cbs) for cbs in ([MicroBatch(4)], []))
+    peaks = [profiled_peak(lambda learn=learn: learn.fit(1)) for learn in (ours, reference)]
+    assert peaks[0] < peaks[1] / 4 and error(ours, reference, model) < EXACT
 
 
 @pytest.fixture
@@ -136,11 +138,12 @@ def _busy_collector():
 
 
 @pytest.mark.usefixtures("_busy_collector")
-def test_a_loss_without_side_effects_moves_to_one_pass():
+def test_a_loss_that_logs_moves_to_one_pass():
     learn, sizes = learner(mlp(), classes(64), 16, BASES["by len"], [MicroBatch(4), SkipValidation()]), []
-    learn.model.register_forward_pre_hook(lambda _, xb: sizes.append(len(xb[0])))
+    learn.loss_func = logging(learn.loss_func, seen := [])
+    learn.model.register_forward_pre_hook(lambda _, xb: sizes.extend([len(xb[0])] * (not IN_TRIAL.get())))
     learn.fit(1)
-    assert sizes == [4] * 8 + [4, 2, 2, 4, 4] + [4] * 8
+    assert sizes == [4] * (8 + 12) and seen == [16] * 4
 
 
 @pytest.mark.parametrize("width", [3, 4000])

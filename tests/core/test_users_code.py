@@ -1,4 +1,4 @@
-"""The user's losses, callbacks and hooks run as under the reference, or are warned of."""
+"""The user's losses, callbacks and hooks run as under the reference, or the fit stops."""
 
 import copy
 import gc
@@ -13,6 +13,7 @@ from fastai.vision import gan
 from loss_cases import WEIGHT
 from support import (
     EXACT,
+    EXACT_FLOAT32,
     OPTIMIZERS,
     SkipValidation,
     Watch,
@@ -21,12 +22,13 @@ from support import (
     error,
     learner,
     mlp,
+    one_by_one_pair,
     randn,
     trained_pair,
 )
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
-from wording import warns
+from wording import refuses
 
 from fastai_accum import AccumulateGradients, MicroBatch
 
@@ -53,11 +55,14 @@ class LateByCount(Callback):
             self.learn.loss_grad = self.learn.loss_grad + self.learn.pred.square().mean()
 
 
-@pytest.mark.parametrize("loss, shared", [(Centres(), list), (F.cross_entropy, lambda: [LateByCount()])])
-def test_state_that_reaches_the_loss_is_exact_when_split_and_said_when_gathered(loss, shared):
+@pytest.mark.parametrize(
+    "loss, shared", [(Centres(), lambda: [SkipValidation()]), (F.cross_entropy, lambda: [LateByCount()])]
+)
+def test_state_that_reaches_the_loss_is_exact(loss, shared):
     assert accumulation_error(mlp(), classes(), loss, [MicroBatch(4)], 16, shared=shared) < EXACT
-    with warns("needs the large batch"):
-        learner(mlp(), classes(), 4, loss, [AccumulateGradients(16), *shared()]).fit(1)
+    assert accumulation_error(mlp(), classes(), loss, shared=shared) < EXACT
+    with refuses("loss needs the whole batch"):
+        one_by_one_pair(mlp(), classes(), loss, shared=shared)
 
 
 @sources
@@ -88,12 +93,13 @@ def test_class_weights_that_a_callback_takes_from_each_batch():
 
     loss, shared = nn.CrossEntropyLoss(), lambda: [Callback(before_batch=reweigh)]
     assert accumulation_error(mlp(), classes(), loss, [MicroBatch(4)], 16, shared=shared) < EXACT
-    with warns("changing tensor"):
-        learner(mlp(), classes(), 4, loss, [AccumulateGradients(16), *shared()]).fit(1)
+    assert accumulation_error(mlp(), classes(), loss, shared=shared) < EXACT
+    with refuses("loss needs the whole batch"):
+        one_by_one_pair(mlp(), classes(), loss, shared=shared)
 
 
 @pytest.mark.parametrize("mix", [MixUp, CutMix])
-def test_mixing_around_a_loss_of_ones_own_is_proved(mix):
+def test_mixing_around_a_loss_of_ones_own(mix):
     class Loss:
         y_int, reduction = True, "mean"
 
@@ -101,11 +107,7 @@ def test_mixing_around_a_loss_of_ones_own_is_proved(mix):
             return F.cross_entropy(2 * pred, y, reduction=self.reduction)
 
     model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(32, 1, 4, 4), torch.randint(3, (32,)))
-    verdicts = Watch("before_step", lambda learn: learn._with_events.loop.runner.findings.verdict)
-    learner(model, data, 8, Loss(), [AccumulateGradients(16), mix(), verdicts]).fit(1)
-    assert len(verdicts.seen) == 2 and all(
-        "runs once, since the loss is made of sums" in verdict for verdict in verdicts.seen
-    )
+    assert accumulation_error(model, data, Loss(), bs=8, shared=lambda: [mix()]) < EXACT_FLOAT32
 
 
 class Averaging(Callback):
@@ -137,26 +139,26 @@ class Averaging(Callback):
 
 
 @pytest.mark.parametrize("way", ["torch's", "foreach", "in place", "assigned", "by difference", "decay"])
-def test_work_per_batch_that_belongs_to_an_update_is_said_and_the_advice_works(way):
-    with warns("averaging per batch"):
-        learner(mlp(), classes(), 4, F.cross_entropy, [AccumulateGradients(16), Averaging(way, "after_batch")]).fit(1)
-    for event, (bs, source) in zip(("after_step", "after_batch"), SOURCES.values(), strict=True):
-        shared = lambda event=event: [Averaging(way, event)]  # noqa: E731
-        pair = trained_pair(mlp(), classes(), F.cross_entropy, [source()], bs, shared=shared)
+def test_work_after_each_batch_happens_once_per_update_or_the_fit_stops(way):
+    with refuses("work per small batch", "weights"):
+        one_by_one_pair(mlp(), classes(), F.cross_entropy, shared=lambda: [Averaging(way, "after_batch")])
+    for event, make_pair in ("after_step", one_by_one_pair), ("after_batch", trained_pair):
+        pair = make_pair(mlp(), classes(), F.cross_entropy, shared=lambda event=event: [Averaging(way, event)])
         torch.testing.assert_close(
             *([each.averaging.average.state_dict(), each.averaging.averaged.state_dict()] for each in pair)
         )
 
 
-def test_a_schedule_stepped_per_batch_is_said():
-    decay = Callback(
-        after_batch=lambda callback: callback.learn.opt.set_hyper("lr", 0.9 * callback.opt.hypers[0]["lr"])
-    )
-    with warns("settings per batch"):
-        learner(mlp(), classes(), 4, F.cross_entropy, [AccumulateGradients(16), decay]).fit(1)
+def test_a_schedule_that_is_stepped_after_each_batch():
+    def shared():
+        return [Callback(after_batch=lambda own: own.learn.opt.set_hyper("lr", 0.9 * own.opt.hypers[0]["lr"]))]
+
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, shared=shared, fit=lambda learn: learn.fit(1)) < EXACT
+    with refuses("work per small batch", "optimizer's settings"):
+        one_by_one_pair(mlp(), classes(), F.cross_entropy, shared=shared)
 
 
-def test_logging_the_weights_is_not_warned_of():
+def test_logging_the_weights():
     def log(learn):
         weight = learn.model[0].weight
         return weight.norm().item(), (weight - torch.ones_like(weight)).abs().mean(), weight.detach().clone()
@@ -175,11 +177,12 @@ def second_pass(callback):
         parameter.data -= nudge
 
 
-def test_a_second_pass_is_exact_when_split_and_said_when_gathered():
+def test_a_second_pass_is_exact_or_stops():
     shared = lambda: [Callback(before_step=second_pass)]  # noqa: E731
     assert accumulation_error(mlp(), classes(), F.cross_entropy, [MicroBatch(4)], 16, shared=shared) < EXACT
-    with warns("second backward pass"):
-        learner(mlp(), classes(), 4, F.cross_entropy, [AccumulateGradients(16), *shared()]).fit(1)
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, shared=shared) < EXACT
+    with refuses("second backward pass"):
+        one_by_one_pair(mlp(), classes(), F.cross_entropy, shared=shared)
 
 
 def hooking(hook):

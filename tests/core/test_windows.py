@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.vision.all import SGD, DataLoader, GradientClip, Learner, TerminateOnNaNCallback
+from fastai.vision.all import SGD, DataLoader, GradientClip, Learner
 from hypothesis import given
 from hypothesis import strategies as st
 from loss_cases import CASES, PROBLEMS, N
@@ -14,6 +14,7 @@ from support import (
     EXACT_FLOAT32,
     OPTIMIZERS,
     ClassesFirst,
+    Cropping,
     Watch,
     accumulation_error,
     classes,
@@ -21,9 +22,12 @@ from support import (
     learner,
     loader,
     mlp,
+    one_by_one_pair,
     padded_tokens,
     randn,
     recorded_losses,
+    trained_pair,
+    uneven_loader,
     weights,
 )
 from torch import nn
@@ -51,11 +55,9 @@ def window_losses(batches, loss):
         Watch("before_step", lambda learn: learn.loss.item()),
         Watch("after_batch", lambda learn: learn.loss.item()),
     )
-    learn = learner(
-        Scale(), batches, None, loss, [AccumulateGradients(n_batches=2), watch, shown, TerminateOnNaNCallback()]
-    )
+    learn = learner(Scale(), batches, None, loss, [AccumulateGradients(n_batches=2), watch, shown])
     learn.fit(1)
-    assert all(map(math.isfinite, [*shown.seen, *learn.recorder.values[0]]))
+    assert all(map(math.isfinite, [shown.seen[-1], learn.recorder.values[0][0], *weights(learn.model)]))
     return watch.seen
 
 
@@ -193,27 +195,11 @@ def test_sparse_gradients():
     assert accumulation_error(nn.Embedding(9, 3, sparse=True).double(), data, F.cross_entropy, opt=SGD) < EXACT
 
 
-@pytest.mark.parametrize("name", ["plain function", "own masked", "own indexed", "LabelSmoothingFlat"])
-def test_a_window_without_targets_makes_no_update(name):
-    problem, loss, tolerance = CASES[name]
-    model, (x, y) = PROBLEMS[problem]()
+@pytest.mark.parametrize("make_pair", [trained_pair, one_by_one_pair])
+def test_an_update_without_targets_steps_as_plain_fastai_does(make_pair):
+    model, (x, y) = PROBLEMS["tokens"]()
     y[16:32] = -100
-    kept = [*range(16), *range(32, 37)]
-    ours = learner(model, (x, y), 4, loss, [AccumulateGradients(16)], wd=0.1)
-    reference = learner(model, (x[kept], y[kept]), 16, loss, wd=0.1)
-    for learn in ours, reference:
-        learn.fit(2)
-    assert error(ours, reference, model) < tolerance
-    assert all(map(math.isfinite, ours.recorder.values[-1]))
-
-
-def test_an_epoch_without_targets_shows_no_nan():
-    model = mlp()
-    learn = learner(model, (randn(8, 5), torch.full((8,), -100)), 4, F.cross_entropy, [AccumulateGradients(8)], wd=0.1)
-    with warns("no targets"):
-        learn.fit(1)
-    assert torch.equal(weights(learn.model), weights(model))
-    assert list(learn.recorder.values[0]) == [0, None]
+    assert error(*make_pair(model, (x, y), F.cross_entropy, wd=0.1), model) < EXACT
 
 
 @pytest.mark.parametrize(
@@ -234,23 +220,25 @@ def test_bad_arguments(arguments, cause):
         AccumulateGradients(**arguments)
 
 
-def test_a_learner_with_a_loop_of_its_own_is_refused():
+def test_a_learner_with_a_loop_of_its_own():
     class Custom(Learner):
         def _do_one_batch(self):
-            super()._do_one_batch()
+            self.pred = self.model(*self.xb)
+            self.loss = self.loss_grad = self.loss_func(self.pred, *self.yb).sqrt()
+            if self.training:
+                self._do_grad_opt()
 
-    learn = learner(mlp(), classes(), 4, F.cross_entropy)
-    with refuses("own batch loop"):
-        Custom(learn.dls, learn.model, F.cross_entropy, cbs=AccumulateGradients(8)).fit(1)
-
-
-def test_batchnorm_warns_once_and_only_in_training_mode():
-    model = nn.Sequential(mlp(), nn.BatchNorm1d(3).double())
-    learn = learner(model, classes(32), 4, F.cross_entropy, [AccumulateGradients(16)])
-    with warns("BatchNorm on micro-batches", 1, 4) as caught:
+    def fit(learn):
+        learn.__class__ = Custom
         learn.fit(2)
-        learn.fit(1)
-    assert len(caught) == 1
+
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, fit=fit) < EXACT
+    with refuses("loss needs the whole batch"):
+        fit(learner(Cropping(mlp()), uneven_loader(classes(), 4), None, F.cross_entropy, [AccumulateGradients(16)]))
+
+
+def test_batchnorm_with_frozen_statistics():
+    model = nn.Sequential(mlp(), nn.BatchNorm1d(3).double())
     frozen = lambda: [Watch("before_train", lambda learn: learn.model[1].eval())]  # noqa: E731
     assert accumulation_error(model, classes(), F.cross_entropy, shared=frozen) < EXACT
 

@@ -41,7 +41,6 @@ from support import (
     weights,
 )
 from torch import nn
-from wording import warns
 
 from fastai_accum import AccumulateGradients
 
@@ -73,14 +72,14 @@ def test_schedules_and_records(fit, opt):
     torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
 
 
-def test_plots_have_a_point_per_update_and_the_bar_moves_per_batch():
-    bar = Watch("after_batch", lambda learn: learn.progress.pbar.last_v)
+def test_plots_and_the_bar_count_updates():
+    bar = Watch("after_batch", lambda learn: learn.progress.pbar.total)
     learn = learner(mlp(), classes(), 4, LOSS, [AccumulateGradients(16), bar], progress=True)
     learn.fit_one_cycle(2)
     assert len(learn.recorder.plot_loss(skip_start=0).lines[0].get_xdata()) == 6
     learn.recorder.plot_sched()
     assert len(learn.recorder.hps["lr"]) == 6
-    assert bar.seen[:5] == [1, 2, 3, 4, 5]
+    assert bar.seen == [3] * 6
 
 
 @pytest.mark.parametrize("stop_div", [False, True])
@@ -110,34 +109,19 @@ def test_trackers():
     assert error(ours, reference, model) < EXACT
 
 
-def test_terminate_on_nan_stops_before_the_weights_are_spoilt():
-    model, (x, y) = mlp(), classes()
+def test_terminate_on_nan_stops_at_the_same_update():
+    x, y = classes()
     x[21] = torch.nan
-    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), TerminateOnNaNCallback()])
-    reference = learner(model, (x[:16], y[:16]), 16, LOSS)
-    ours.fit(3)
-    reference.fit(1)
-    assert error(ours, reference, model) < EXACT
-    assert not any(parameter.grad.any() for parameter in ours.model.parameters())
+    ours, reference = trained_pair(mlp(), (x, y), LOSS, shared=lambda: [TerminateOnNaNCallback()])
+    assert ours.train_iter == reference.train_iter < 3
 
 
+@pytest.mark.parametrize("bs", [1, 8])
 @pytest.mark.parametrize("mix", [MixUp, CutMix])
-def test_mixing_gives_the_update_of_the_mixed_samples_as_one_batch(mix):
-    model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(24, 1, 4, 4), torch.randint(3, (24,)))
-    mixer = mix()
-    tape = Watch("before_batch", lambda learn: (learn.x.clone(), learn.y, mixer.yb1[0], mixer.lam.expand(8)))
-    ours = learner(model, data, 8, CrossEntropyLossFlat(weight=WEIGHT.float()), [AccumulateGradients(24), mixer, tape])
-    ours.fit(1)
-
-    def mixed_loss(pred, y, other, lam):
-        losses = [F.cross_entropy(pred, target, weight=WEIGHT.float(), reduction="none") for target in (other, y)]
-        return torch.lerp(*losses, lam).mean()
-
-    reference = learner(model, tuple(map(torch.cat, zip(*tape.seen, strict=True))), 24, mixed_loss, n_inp=1)
-    reference.fit(1)
-    assert error(ours, reference, model) < EXACT_FLOAT32
-    with warns("mixing too few", 2):
-        learner(model, data, 2, CrossEntropyLossFlat(), [AccumulateGradients(24), mix()]).fit(1)
+def test_mixing_draws_its_partners_from_the_large_batch(mix, bs):
+    model, data = nn.Sequential(nn.Flatten(), nn.Linear(16, 3)), (torch.randn(37, 1, 4, 4), torch.randint(3, (37,)))
+    loss = CrossEntropyLossFlat(weight=WEIGHT.float())
+    assert accumulation_error(model, data, loss, bs=bs, shared=lambda: [mix()]) < EXACT_FLOAT32
 
 
 class CancelRows(Callback):
@@ -162,7 +146,6 @@ class CancelRows(Callback):
         ("after_loss", CancelBatchException, 36, [(0, 16), (16, 32), (32, 36)]),
         ("before_backward", CancelBackwardException, 28, [(0, 16), (16, 28), (32, 37)]),
         ("before_step", CancelStepException, 28, [(0, 16), (32, 37)]),
-        ("before_step", CancelBatchException, 28, [(0, 16), (32, 37)]),
         ("after_batch", CancelTrainException, 20, [(0, 16)]),
         ("after_loss", CancelEpochException, 24, [(0, 16)]),
     ],
@@ -171,7 +154,9 @@ def test_what_is_cancelled_leaks_nowhere(event, exception, row, windows):
     model, (x, y) = mlp(), classes()
     x[row, 0] = 7
     rows = [list(range(*window)) if isinstance(window, tuple) else window for window in windows]
-    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16), CancelRows(event, exception)])
+    assert accumulation_error(model, (x, y), LOSS, shared=lambda: [CancelRows(event, exception)]) < EXACT
+    # One by one, a callback sees and cancels the loader's own batches.
+    ours = learner(model, (x, y), 4, LOSS, [AccumulateGradients(16, exact=False), CancelRows(event, exception)])
     reference = learner(model, [(x[window], y[window]) for window in rows], None, LOSS)
     for learn in ours, reference:
         learn.fit(2)

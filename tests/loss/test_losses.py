@@ -7,34 +7,44 @@ from support import (
     EXACT,
     OPTIMIZERS,
     ClassesFirst,
+    Cropping,
     Watch,
     accumulation_error,
     classes,
     error,
     learner,
     mlp,
+    one_by_one_error,
+    one_by_one_pair,
     padded_tokens,
     randn,
     recorded_losses,
     trained_pair,
+    uneven_loader,
+    weights,
 )
 from torch import nn
-from wording import warns
+from wording import refuses
 
-from fastai_accum import AccumulateGradients, AccumulationWarning, MicroBatch
+from fastai_accum import AccumulateGradients, MicroBatch
+
+# Smoothing beside a class of weight 0, where a batch can have a loss and no count, and a loop over the samples.
+NEED_THE_WHOLE_BATCH = {"CrossEntropyLoss-2", "cross_entropy-2", "own loop over samples"}
 
 
-@pytest.mark.parametrize("opt, counts_are_tensors", [("sgd", True), ("adam", False)])
+@pytest.mark.parametrize("make_pair, opt", [(trained_pair, "sgd"), (one_by_one_pair, "adam")])
 @pytest.mark.parametrize("name", CASES)
-def test_weights_and_recorded_losses_are_the_references(name, opt, counts_are_tensors, monkeypatch):
-    if counts_are_tensors:  # as they are on a GPU
-        monkeypatch.setattr("fastai_accum.loss.terms.READS_ARE_FREE", set())
+def test_weights_and_recorded_losses_are_the_references(name, make_pair, opt):
     problem, loss, tolerance = CASES[name]
     model, data = PROBLEMS[problem]()
-    ours, reference = trained_pair(model, data, loss, opt=OPTIMIZERS[opt], n_inp=1, lr=0.01)
+    if make_pair is one_by_one_pair and name in NEED_THE_WHOLE_BATCH:
+        with refuses("loss needs the whole batch"):
+            make_pair(model, data, loss, n_inp=1)
+        make_pair = trained_pair
+    ours, reference = make_pair(model, data, loss, opt=OPTIMIZERS[opt], n_inp=1, lr=0.01)
     assert error(ours, reference, model) < tolerance
     torch.testing.assert_close(
-        recorded_losses(ours), recorded_losses(reference).as_subclass(torch.Tensor), rtol=tolerance, atol=0
+        *(recorded_losses(each).as_subclass(torch.Tensor) for each in (ours, reference)), rtol=tolerance, atol=0
     )
 
 
@@ -66,36 +76,34 @@ def test_linear_cross_entropy():
 
 @pytest.mark.parametrize("bs", [1, 4])
 @pytest.mark.parametrize("name", COUPLED)
-def test_a_loss_that_does_not_add_up_warns_once(name, bs):
+def test_a_loss_that_does_not_add_up_is_exact_on_joined_batches_and_stops_on_others(name, bs):
     problem, loss = COUPLED[name]
     model, data = PROBLEMS[problem]()
-    with warns("unproved loss") as caught:
-        learner(model, data, bs, loss, [AccumulateGradients(16)], n_inp=1).fit(2)
-    assert len([warning for warning in caught if warning.category is AccumulationWarning]) == 1
+    assert accumulation_error(model, data, loss, bs=bs) < EXACT
+    learn = learner(Cropping(model), uneven_loader(data, bs), None, loss)
+    with refuses("loss needs the whole batch"):
+        learn.fit(1, cbs=AccumulateGradients(16))
+    assert torch.equal(weights(learn.model), weights(model))
+    learn.fit(1, cbs=AccumulateGradients(16, exact=False))
+    assert weights(learn.model).isfinite().all() and learn.train_iter == 3
 
 
-def unreadable_masked_mean(pred, y):
+def masked_mean_by_einsum(pred, y):
     return torch.einsum("nt->", F.cross_entropy(pred, y, reduction="none")) / torch.einsum("nt->", (y >= 0).double())
 
 
 @pytest.mark.parametrize("bs", [1, 4])
 def test_rescale_gives_the_denominator(bs):
     cbs = [AccumulateGradients(16, rescale=lambda pred, y: (y >= 0).sum())]
-    assert accumulation_error(ClassesFirst(), padded_tokens(), unreadable_masked_mean, cbs, bs) < EXACT
+    assert one_by_one_error(ClassesFirst(), padded_tokens(), masked_mean_by_einsum, cbs, bs) < EXACT
 
 
-@pytest.mark.parametrize("rescale", ["auto", lambda pred, y: y.numel()])
-def test_a_missing_or_wrong_denominator_warns(rescale):
-    cbs = [AccumulateGradients(16, rescale=rescale)]
-    with warns("coupled loss"):
-        learner(ClassesFirst(), padded_tokens(shortest=1), 4, unreadable_masked_mean, cbs).fit(1)
-
-
-def test_an_unreadable_mask_that_first_shows_in_a_later_window_warns():
+@pytest.mark.parametrize("unpadded", [0, 16])
+def test_a_masked_mean_by_einsum(unpadded):
     x, y = padded_tokens(64, shortest=1)
-    y[:16] = 1
-    with warns("coupled loss"):
-        learner(ClassesFirst(), (x, y), 4, unreadable_masked_mean, [AccumulateGradients(16)]).fit(1)
+    y[:unpadded] = 1
+    assert accumulation_error(ClassesFirst(), (x, y), masked_mean_by_einsum) < EXACT
+    assert one_by_one_error(ClassesFirst(), (x, y), masked_mean_by_einsum) < EXACT
 
 
 @pytest.mark.parametrize("name", ["own masked", "own indexed", "LabelSmoothingFlat"])
@@ -104,6 +112,7 @@ def test_padding_that_first_shows_in_a_later_window(name):
     model, (x, y) = PROBLEMS[problem]()
     y[:24] = y[:24].clamp(min=0)
     assert accumulation_error(model, (x, y), loss) < tolerance
+    assert one_by_one_error(model, (x, y), loss) < tolerance
 
 
 def test_rescale_samples_is_the_mean_over_the_real_window():
@@ -131,7 +140,7 @@ TERMS = {
     "mean": lambda learn: 0.3 * learn.pred.square().mean(),
     "sum": lambda learn: learn.pred.square().sum() / 50,
     "penalty": lambda learn: 0.01 * sum(p.square().sum() for p in learn.model.parameters()),
-    "norm": lambda learn: 0.1 * learn.model.body[0].weight.norm(),
+    "norm": lambda learn: 0.1 * next(learn.model.parameters()).norm(),
     "scaling": lambda learn: 2 * learn.loss_grad,
     "from the shown loss": lambda learn: 0.5 * learn.loss,
 }
@@ -140,9 +149,10 @@ TERMS = {
 @pytest.mark.parametrize("event", ["after_loss", "before_backward"])
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("term", TERMS)
-def test_a_callbacks_term_keeps_its_weight(term, reduction, event):
+@pytest.mark.parametrize("make_pair", [trained_pair, one_by_one_pair])
+def test_a_callbacks_term_keeps_its_weight(make_pair, term, reduction, event):
     model, loss = ClassesFirst(), nn.CrossEntropyLoss(reduction=reduction)
-    ours, reference = trained_pair(model, padded_tokens(), loss, shared=lambda: [Add(TERMS[term], event)], lr=0.01)
+    ours, reference = make_pair(model, padded_tokens(), loss, shared=lambda: [Add(TERMS[term], event)], lr=0.01)
     assert error(ours, reference, model) < EXACT
     torch.testing.assert_close(recorded_losses(ours), recorded_losses(reference))
 
@@ -155,10 +165,13 @@ def test_a_callbacks_term_may_start_late():
     assert accumulation_error(ClassesFirst(), padded_tokens(), F.cross_entropy, shared=shared) < EXACT
 
 
-def test_a_callbacks_coupled_term_warns():
-    cbs = [AccumulateGradients(16), Add(lambda learn: learn.pred.mean(0).square().sum(), "after_loss")]
-    with warns("loss from a callback"):
-        learner(mlp(), classes(), 4, F.cross_entropy, cbs).fit(1)
+def test_a_callbacks_coupled_term():
+    def shared():
+        return [Add(lambda learn: learn.pred.mean(0).square().sum(), "after_loss")]
+
+    assert accumulation_error(mlp(), classes(), F.cross_entropy, shared=shared) < EXACT
+    with refuses("loss needs the whole batch"):
+        one_by_one_pair(mlp(), classes(), F.cross_entropy, shared=shared)
 
 
 def test_a_replay_shows_watchers_each_batch_once_and_moves_buffers_once():
@@ -177,7 +190,7 @@ def test_a_replay_shows_watchers_each_batch_once_and_moves_buffers_once():
     ours, reference = trained_pair(model, padded_tokens(), CASES["own two means"][1], cbs)
     assert error(ours, reference, model) < EXACT
     assert ours.model.rows == 2 * 37
-    assert [len(watcher.seen) for watcher in watchers] == [20, 20, 20, 20, 6, 20]
+    assert [len(watcher.seen) for watcher in watchers] == [6] * 6
 
 
 def test_a_penalty_and_a_learned_weight_inside_the_loss():

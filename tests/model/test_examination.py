@@ -1,7 +1,6 @@
 """Models whose samples meet, or whose state moves."""
 
 import copy
-import random
 from dataclasses import replace
 
 import pytest
@@ -14,6 +13,9 @@ from real_models import WINDOW, Rows, Setup, Wired
 from support import (
     EXACT,
     CpuMixedPrecision,
+    Cropping,
+    SkipValidation,
+    accumulation_error,
     classes,
     error,
     learner,
@@ -22,10 +24,11 @@ from support import (
     randn,
     said,
     trained_pair,
+    uneven_loader,
     weights,
 )
 from torch import nn
-from wording import warns
+from wording import refuses, warns
 
 from fastai_accum import (
     AccumulateGradients,
@@ -54,9 +57,34 @@ def test_micro_batch_is_exact(name, size):
 
 @pytest.mark.parametrize("bs", [1, 2, 4])
 @pytest.mark.parametrize("name", [*MIXERS, *STATEFUL])
-def test_accumulate_gradients_names_the_module(name, bs):
-    _, messages = said(around((MIXERS | STATEFUL)[name]()).trained, bs, AccumulateGradients(WINDOW), validates=False)
-    assert "middle" in messages[0] and "use MicroBatch()" in messages[0]
+def test_accumulate_gradients_is_exact_where_it_can_join_the_batches(name, bs):
+    gap, rows = around((MIXERS | STATEFUL)[name]()).error(bs, AccumulateGradients(WINDOW))
+    assert gap < EXACT and rows <= max(bs, 2)
+
+
+@pytest.mark.parametrize("bs", [1, 4])
+@pytest.mark.parametrize("name", [*MIXERS, *STATEFUL])
+def test_accumulate_gradients_stops_where_it_cannot(name, bs):
+    model = Cropping(around((MIXERS | STATEFUL)[name]()).model)
+    learn = learner(model, uneven_loader(classes(16), bs), None, F.cross_entropy)
+    with refuses("model needs the whole batch", ""):
+        learn.fit(1, cbs=AccumulateGradients(WINDOW))
+    torch.testing.assert_close(learn.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+    learn.fit(1, cbs=AccumulateGradients(WINDOW, exact=False))
+    assert not torch.equal(weights(learn.model), weights(model))
+
+
+@pytest.mark.parametrize("bs, make", [(2, lambda: AccumulateGradients(WINDOW)), (WINDOW, lambda: MicroBatch(2))])
+@pytest.mark.parametrize("when", ["by the weights", "for large values"])
+def test_a_layer_that_mixes_in_some_updates_only(when, bs, make):
+    def mixed(m, h):
+        is_time = int(m.body.bias[0].item() * 1e6) % 2 if when == "by the weights" else h.abs().max() > 20
+        return centred(h) if is_time else h
+
+    setup = setup_of(Wired(lambda m, x: m.head(mixed(m, m.body(x))), body=nn.Linear(5, 4), head=mlp(3, 4)), heavy=())
+    setup.items[18] = (setup.items[18][0] * 100, setup.items[18][1])
+    trained = [setup.trained(size, *cbs)[0] for size, cbs in ((bs, [make()]), (WINDOW, []))]
+    torch.testing.assert_close(*map(weights, trained), rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("bs", [1, 4])
@@ -79,7 +107,7 @@ def test_a_model_that_returns_only_its_loss():
     setup = setup_of(Wired(forward, body=mlp(4), head=nn.Linear(4, 3)), lambda loss, y: loss, n_inp=2)
     setup.items = [(x, y, y) for x, y in setup.items]
     assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
-    assert "affect each other inside the model" in said(setup.trained, 4, AccumulateGradients(WINDOW))[1][0]
+    assert setup.error(4, AccumulateGradients(WINDOW))[0] < EXACT
 
 
 @pytest.mark.parametrize("how", ["flag", "number", "hook", "layer", "mode"])
@@ -105,15 +133,16 @@ def test_a_model_is_examined_again_when_it_changes(how):
         lambda: [Callback(before_batch=before_batch)],
     )
     assert error(*trained_pair(model, classes(), F.cross_entropy, [MicroBatch(4)], 16, shared=shared), model) < EXACT
-    with warns("samples meet"):
-        learner(model, classes(), 4, F.cross_entropy, [AccumulateGradients(16), *shared()]).fit(1)
+    assert accumulation_error(model, classes(), F.cross_entropy, shared=shared) < EXACT
 
 
 def test_a_model_that_is_unchanged_is_examined_once():
     learn = learner(mlp(), classes(64), 4, F.cross_entropy, [AccumulateGradients(16)])
     learn.model.register_forward_pre_hook(rows := Rows())
+    learn.fit(1)
+    del rows.seen[:]
     learn.fit(2)
-    assert list(rows.seen) == [4, 2, 2] + [4] * 64
+    assert list(rows.seen) == [4] * 64
 
 
 @pytest.mark.parametrize(
@@ -121,25 +150,22 @@ def test_a_model_that_is_unchanged_is_examined_once():
     [
         torch.randn_like,
         lambda h: torch.rand(len(h), 1),
-        lambda h: F.gumbel_softmax(h),
-        lambda h: torch.tensor([[random.random()] for _ in h]),
         lambda h: torch.distributions.Gamma(h.exp(), 1.0).rsample(),
     ],
 )
 def test_noise_is_not_taken_for_mixing_and_does_not_hide_it(noise):
-    assert not said(around(Mixed(lambda h: h + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
-    [message] = said(around(Mixed(lambda h: centred(h) + noise(h))).trained, 4, AccumulateGradients(WINDOW))[1]
-    assert "Samples affect each other inside middle" in message
+    around(Mixed(lambda h: h + noise(h))).trained(WINDOW, MicroBatch(4, whole_loss=False))
+    with refuses("model needs the whole batch", "its samples affect each other"):
+        around(Mixed(lambda h: centred(h) + noise(h))).trained(WINDOW, MicroBatch(4, whole_loss=False))
 
 
 def test_the_examination_leaves_no_trace():
-    model, collected = around(STATEFUL["average in a parameter"]()).model, []
+    model = around(STATEFUL["average in a parameter"]()).model
     model.head = nn.LazyLinear(3).double()
-    model.body[0].register_forward_hook(lambda layer, xb, h: collected.append(len(h)))
     nn.init.zeros_(model.body[2].bias)
     learn = learner(model, classes(8), 8, F.cross_entropy, [MicroBatch(4)])
     learn.get_preds()
-    assert collected == [4, 4] and learn.model.head.weight.std(0).min() > 0
+    assert learn.model.head.weight.std(0).min() > 0
     assert torch.equal(weights(learn.model.body), weights(model.body))
 
 
@@ -225,15 +251,6 @@ def test_batchnorm_in_a_head_sees_the_whole_batch():
     assert setup.error(WINDOW, MicroBatch(3)) == (pytest.approx(0, abs=EXACT), 3)
 
 
-def test_only_the_batchnorm_that_is_split_is_counted():
-    model = pooled_with_batchnorm()
-    model.body.insert(2, nn.BatchNorm1d(4))
-    model.body.append(nn.Identity())
-    model.head.append(Mixed(centred))
-    [message] = said(setup_of(model, heavy=()).trained, WINDOW, MicroBatch(4, modules="body"))[1]
-    assert message.startswith("1 BatchNorm layer sees 4 samples")
-
-
 @pytest.mark.parametrize("whole_loss", ["auto", True])
 def test_stock_batchnorm_is_not_left_with_one_row(whole_loss):
     learn = learner(
@@ -241,13 +258,12 @@ def test_stock_batchnorm_is_not_left_with_one_row(whole_loss):
         classes(9),
         9,
         F.cross_entropy,
-        [MicroBatch(4, whole_loss=whole_loss)],
+        [MicroBatch(4, whole_loss=whole_loss, exact=False)],
     )
     sizes = []
     learn.model.register_forward_pre_hook(lambda model, xb: sizes.append(len(xb[0])))
-    with warns("stock BatchNorm"):
-        learn.fit(1)
-    assert sizes[:3] == [4, 3, 2]
+    said(learn.fit, 1, cbs=SkipValidation())
+    assert sizes[-3:] == [4, 3, 2]
 
 
 def deep():

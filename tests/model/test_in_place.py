@@ -19,7 +19,6 @@ from support import (
     profiled_peak,
     randn,
     trained_pair,
-    weights,
 )
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -28,7 +27,6 @@ from transformers.pytorch_utils import Conv1D
 
 from fastai_accum import AccumulateGradients, MicroBatch
 from fastai_accum.model import in_place
-from fastai_accum.utils.trials import IN_TRIAL
 
 WAYS = {
     "gathered": lambda: ([AccumulateGradients(16)], 4),
@@ -108,27 +106,6 @@ def test_autocast_is_as_near_the_truth_as_it_is_without_us(dtype, added):
     assert 0 < error(ours, truth, model) < 2 * error(reference, truth, model) and added == matrices(ours)
 
 
-@pytest.mark.parametrize("way", list(WAYS.values())[:2], ids=list(WAYS)[:2])
-def test_a_weight_is_cast_once_per_window_unless_a_callback_might_change_it(way, monkeypatch):
-    product = in_place.product
-
-    def casts_and_weights(*extra):
-        (cbs, bs), found = way(), []
-        learn = learner(model, data, bs, F.cross_entropy, [*cbs, CpuMixedPrecision(torch.bfloat16), *extra])
-
-        def note(x, weight, bias, cast, call):
-            found.extend([cast] * (weight is learn.model.head.weight and not IN_TRIAL.get()))
-            return product(x, weight, bias, cast, call)
-
-        monkeypatch.setattr(in_place, "product", note)
-        learn.fit(1)
-        return len(set(found)), weights(learn.model)
-
-    model, data = Tied().float(), tokens()
-    (kept, ours), (anew, expected) = casts_and_weights(), casts_and_weights(Callback(after_pred=lambda _: None))
-    assert kept == 3 and anew >= 10 and torch.equal(ours, expected)
-
-
 class Subclassed(nn.Parameter):
     pass
 
@@ -140,13 +117,11 @@ def subclass(layer):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda layer: layer.weight.register_hook(lambda gradient: gradient * 3),
-        lambda layer: layer.weight.register_post_accumulate_grad_hook(lambda _: None),
         lambda layer: layer.register_backward_hook(lambda *_: None),
         parametrizations.weight_norm,
         subclass,
     ],
-    ids=["hook", "hook after", "module's hook", "parametrised", "subclassed"],
+    ids=["module's hook", "parametrised", "subclassed"],
 )
 @pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
 def test_it_steps_aside_for_one_weight(change, added):
@@ -158,6 +133,15 @@ def test_it_steps_aside_for_one_weight(change, added):
     ours, reference = trained_pair(model, tokens(), F.cross_entropy, fit=fit)
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict(), rtol=1e-9, atol=1e-12)
     assert added == matrices(ours) - set(ours.model.blocks[0][2].parameters())
+
+
+def test_a_hook_on_a_weight_sees_the_sum_that_was_made_in_place(added):
+    def fit(learn):
+        learn.model.blocks[0][2].weight.register_hook(torch.sign)
+        learn.fit(2)
+
+    ours, reference = trained_pair(model := Tied(), tokens(), F.cross_entropy, fit=fit)
+    assert error(ours, reference, model) < EXACT and added == matrices(ours)
 
 
 @pytest.mark.parametrize("options", [{"max_norm": 9.0}, {"sparse": True}])

@@ -20,6 +20,14 @@ def test_graph_numbers_and_versions():
     assert torch_private.version(x) + 1 == torch_private.version(x.mul_(2))
 
 
+def test_what_a_node_tells_of_its_operation():
+    x = torch.ones(4, 3, requires_grad=True)
+    node = F.nll_loss(x, torch.tensor([0, 1, -100, 2])).grad_fn
+    assert (torch_private.saved(node, "reduction"), torch_private.saved(node, "total_weight")) == (1, 3)
+    node = (x * 2).mean(0).grad_fn
+    assert (torch_private.input_shape(node), torch_private.result_shape(node)) == ((4, 3), (3,))
+
+
 def test_telling_backward_passes_apart():
     x, seen = torch.ones((), requires_grad=True), []
     for go_backward in torch.Tensor.backward, lambda y: torch.autograd.grad(y, x):
@@ -31,14 +39,6 @@ def test_telling_backward_passes_apart():
         True,
         False,
     ]
-
-
-def test_telling_the_compilers_own_work():
-    seen = []
-    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(torch_private.compiler_at_work()) or graph)(
-        torch.ones(1)
-    )
-    assert seen == [True] and not torch_private.compiler_at_work()
 
 
 def test_a_modules_call_can_be_overridden_above_its_hooks():
@@ -56,7 +56,7 @@ def test_the_small_ones():
     torch_private.multiply_all(tensors, 3)
     assert torch_private.tree_leaves({"a": tensors}) == [3] and torch_private.tree_map_only(int, str, [1]) == ["1"]
     torch_private.zero_all(tensors)
-    assert tensors == [0] and torch_private.legacy_reduction(False, True, emit_warning=False) == "sum"
+    assert tensors == [0]
     (layer := nn.Identity()).compile()
     assert list(map(torch_private.is_compiled, [layer, torch.compile(nn.Identity()), nn.Identity()])) == [
         True,
@@ -75,13 +75,14 @@ def test_hooks_and_modes_can_be_found():
     assert print in [hook for hooks in torch_private.accumulator_hooks([parameter])[0] for hook in hooks.values()]
     assert [hook for hooks in torch_private.hook_registries(layer) for hook in hooks.values()] == [print]
     with torch_private.FunctionMode() as mode:
-        innermost = torch_private.innermost_mode()
-    assert innermost is mode and torch_private.innermost_mode() is None
+        entered = torch_private.function_modes()
+    assert entered == [mode] and not torch_private.function_modes()
+    assert torch_private.output_hooks(nn.Sequential(layer)) == [print]
 
 
 def test_telling_what_a_call_is_under():
     def note(x):
-        seen.append((torch_private.is_transforming(), torch_private.is_checkpointed_below(outside.__code__)))
+        seen.append((torch_private.is_transforming(), torch_private.saving_hooks() is not None))
         return x.exp()
 
     def outside(x):
