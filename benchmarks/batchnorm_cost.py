@@ -1,6 +1,6 @@
 """The cost of sliding BatchNorm
 
-Against stock BatchNorm under `AccumulateGradients`, with windows of 32. The runs take turns of one update, and a ratio
+Against stock BatchNorm under `AccumulateGradients(exact=False)`, with windows of 32. The runs take turns of one update, and a ratio
 is the median over the turns after the first, with its quartiles. The first holds the first estimate. The peak is the
 profiler's, over a whole fit of two updates with SGD.
 """
@@ -29,7 +29,7 @@ def row(name: str) -> list[str]:
     batches = list(loader(noise_images(32, shape), size))
 
     def learner(slides: bool, updates: int) -> Any:
-        cbs = [AccumulateGradients(32), *[AccumulateBatchNorm()] * slides]
+        cbs = [AccumulateGradients(32, exact=slides), *[AccumulateBatchNorm()] * slides]
         return quiet_learner(model(), batches * updates, nn.CrossEntropyLoss(), cbs)
 
     def train(learn: Any, tick: Any) -> None:

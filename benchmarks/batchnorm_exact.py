@@ -4,9 +4,9 @@ timm's pretrained ResNets after 12 updates on Fashion-MNIST, with batches of 32 
 is that of the updates after a fit's first two, in passes. One pass is an update with stock BatchNorm and the same
 micro-batches.
 
-- *The least memory* is `AccumulateGradients(32)` with `AccumulateBatchNorm(exact=True)`. Its peak is the profiler's
+- *The least memory* is `AccumulateGradients(32)` with nothing added. Its peak is the profiler's
   over a fit of two updates, less the batch's inputs, against that of the same fit with stock BatchNorm.
-- *Half* is `MicroBatch(4)` with it, under `to_budget`. The budget is the weights, their gradients, and half of what
+- *Half* is `MicroBatch(4)` under `to_budget`. The budget is the weights, their gradients, and half of what
   else the real batch needs. The peak is given against the real batch's, both without weights and gradients.
   ResNet-18 at 64 pixels has no such plan on a CPU without AVX-512, where one convolution's scratch space is too large.
 - The error is that of one update's gradient against the real batch's, in float64.
@@ -28,7 +28,7 @@ from peers import taking_turns
 from torch import nn
 from torch.nn.utils import parameters_to_vector
 
-from fastai_accum import AccumulateBatchNorm, AccumulateGradients, MicroBatch
+from fastai_accum import AccumulateGradients, MicroBatch
 
 
 def row(name: str, side: int, updates: int) -> list[str]:
@@ -42,14 +42,13 @@ def row(name: str, side: int, updates: int) -> list[str]:
     def learner(way: str, windows: int, dtype: torch.dtype = torch.float32) -> Any:
         size, cbs = {
             "real": (32, []),
-            "stock": (4, [AccumulateGradients(32)]),
-            "least": (4, [AccumulateGradients(32), AccumulateBatchNorm(exact=True)]),
-            "half": (32, [MicroBatch(4), AccumulateBatchNorm(exact=True)]),
+            "stock": (4, [AccumulateGradients(32, exact=False)]),
+            "least": (4, [AccumulateGradients(32)]),
+            "half": (32, [MicroBatch(4)]),
         }[way]
         dl = loader([x[: 32 * windows].to(dtype), y[: 32 * windows]], size)
         learn = quiet_learner(copy.deepcopy(model).to(dtype), dl, nn.CrossEntropyLoss(), cbs)
-        with contextlib.redirect_stdout(io.StringIO()):
-            return learn.to_budget(2 * weights + real // 2) if way == "half" else learn
+        return learn.to_budget(2 * weights + real // 2) if way == "half" else learn
 
     def gradient(way: str) -> torch.Tensor:
         learn, found = learner(way, 1, torch.float64).remove_cb(Recorder), []
@@ -79,4 +78,5 @@ def row(name: str, side: int, updates: int) -> list[str]:
 def run() -> list[str]:
     rows = [("resnet18", 96, 7), ("resnet50", 64, 5), ("resnet18", 160, 5), ("resnet50", 128, 4)]
     header = ["", "error", "passes at the least memory", "its peak", "passes at half", "its peak"]
-    return [table(header, [row(*each) for each in rows])]
+    with contextlib.redirect_stdout(io.StringIO()):  # the plans, and the lines about the cost
+        return [table(header, [row(*each) for each in rows])]

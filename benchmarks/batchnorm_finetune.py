@@ -20,7 +20,7 @@ WAYS = {
     "real batch": (32, lambda: []),
     "frozen statistics": (32, lambda: [AccumulateBatchNorm(freeze=True)]),
     "sliding, micro-batch 2": (2, lambda: [AccumulateGradients(32), AccumulateBatchNorm()]),
-    "stock BatchNorm, micro-batch 2": (2, lambda: [AccumulateGradients(32)]),
+    "stock BatchNorm, micro-batch 2": (2, lambda: [AccumulateGradients(32, exact=False)]),
 }
 
 

@@ -24,7 +24,7 @@ def train(micro_batch: int, sliding: bool, norm: type, seed: int) -> float:
     if dist.is_initialized():
         wrapped, chosen = DistributedDataParallel(model), chosen[dist.get_rank() :: dist.get_world_size()]
     dl = loader([part[chosen] for part in fashion_mnist("train")], micro_batch)
-    callbacks = [AccumulateGradients(32)] * (micro_batch < 32) + [AccumulateBatchNorm()] * sliding
+    callbacks = [AccumulateGradients(32, exact=sliding)] * (micro_batch < 32) + [AccumulateBatchNorm()] * sliding
     quiet_learner(wrapped, dl, nn.CrossEntropyLoss(), callbacks, opt_func=Adam).fit_one_cycle(1, 1e-2)
     return accuracy(model, fashion_mnist("t10k"))
 

@@ -34,7 +34,7 @@ WAYS = {  # the loader's batch size, and the callbacks
     "stock `GradientAccumulation`": (1, lambda: [GradientAccumulation(BATCH)]),
     "`AccumulateBatchNorm()`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm()]),
     "with `freeze=True`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm(freeze=True)]),
-    "with `exact=True`": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm(exact=True)]),
+    "exact statistics": (1, lambda: [AccumulateGradients(BATCH), AccumulateBatchNorm(exact=True)]),
 }
 
 

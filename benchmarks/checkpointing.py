@@ -1,7 +1,7 @@
 """CheckpointActivations
 
 The deep network has 48 blocks of Linear, LayerNorm and GELU at width 256, and takes batches of 1,024 with SGD. Its peak
-leaves out weights and gradients. Time is for 4 updates, without the planning that we do once per fit.
+leaves out weights and gradients. Time is for 4 updates, after a first one in which the checkpoints are placed.
 """
 
 import copy
@@ -26,8 +26,9 @@ class InSegments(nn.Module):
 
 
 class Stopwatch(Callback):
-    def before_train(self) -> None:
-        self.seconds = -now()
+    def after_batch(self) -> None:
+        if self.training and not self.iter:
+            self.seconds = -now()
 
     def after_train(self) -> None:
         self.seconds += now()
@@ -35,7 +36,7 @@ class Stopwatch(Callback):
 
 def deep_network() -> str:
     blocks = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(48)))
-    batches = [(torch.randn(1024, 256, device=DEVICE), torch.randint(256, (1024,), device=DEVICE))] * 4
+    batches = [(torch.randn(1024, 256, device=DEVICE), torch.randint(256, (1024,), device=DEVICE))] * 5
 
     def learner(model: nn.Module, *callbacks: Any) -> Any:
         return quiet_learner(copy.deepcopy(model), batches, nn.CrossEntropyLoss(), callbacks)

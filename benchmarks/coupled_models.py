@@ -1,7 +1,7 @@
 """Models whose samples meet
 
 `MicroBatch` against the real batch, at a window of 8 micro-batches, with random weights, random data and plain SGD. It
-finds the parts itself. The runs take turns of one update; the first, in which the model is examined, stands apart.
+finds the parts itself. The runs take turns of one update; the first, in which the model is tested, stands apart.
 Memory is the peak of a whole fit of two updates by torch's profiler, and activations are that less the gradients.
 
 - CLIP: Hugging Face's `CLIPModel(return_loss=True)`, 256 wide, with 10 layers on 224×224 images in patches of 16 and 3

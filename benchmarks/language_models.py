@@ -5,7 +5,7 @@ the same updates. TRL's `SFTTrainer` has its chunked loss on, and its default ch
 the profiler's, over a whole fit of two updates, without the weights.
 
 - distilgpt2: a window of 8 × 64 tokens; 5 turns. `MicroBatch` and `AccumulateGradients` add gradients in place. The
-  first window, with set-up and examinations, is at micro-batch 2 and against the bare loop's later ones.
+  first window, with set-up and the model's test, is at micro-batch 2 and against the bare loop's later ones.
 - SmolLM2-135M: a window of 16 pairs of paragraphs of Python's documentation, each cut at 64 tokens; the first is the
   prompt, and has no labels; 5 turns. The peers take 4 samples at a time, with their ways to save padding that keep
   the update. `to_budget` is given the lowest of their peaks. LoRA has rank 16, on every linear layer.

@@ -75,12 +75,13 @@ def stock_fastai(job: Job, model: nn.Module, tick: Tick) -> None:
     with_fastai(job, model, tick, job.micro_batch, [GradientAccumulation(job.window)] * (job.steps > 1))
 
 
-def gathering(job: Job, model: nn.Module, tick: Tick, extras: Callable[[], list[Any]] = list) -> None:
-    with_fastai(job, model, tick, job.micro_batch, [AccumulateGradients(job.window), *extras()])
+def gathering(job: Job, model: nn.Module, tick: Tick, extras: Callable[[], list[Any]] = list, **options: Any) -> None:
+    with_fastai(job, model, tick, job.micro_batch, [AccumulateGradients(job.window, **options), *extras()])
 
 
 def splitting(job: Job, model: nn.Module, tick: Tick, extras: Callable[[], list[Any]] = list, **options: Any) -> None:
-    with_fastai(job, model, tick, job.window, [MicroBatch(**options or {"size": job.micro_batch}), *extras()])
+    size = {} if options.keys() & {"memory", "n_tokens"} else {"size": job.micro_batch}
+    with_fastai(job, model, tick, job.window, [MicroBatch(**size | options), *extras()])
 
 
 def with_lightning(job: Job, model: nn.Module, tick: Tick) -> None:

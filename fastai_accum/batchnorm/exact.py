@@ -32,7 +32,7 @@ from fastai_accum.utils.torch_private import BatchNorm, as_edges
 
 @dataclass(frozen=True)
 class BatchNormOptions:
-    "What `AccumulateBatchNorm` asks for. Without that callback the statistics are exact."
+    "These are the settings of `AccumulateBatchNorm`. Without that callback the statistics are exact."
 
     is_asked_for: bool = False
     exact: bool = True
@@ -51,20 +51,20 @@ def passes_for(plan: Schedule | None, layers: int) -> float:
 
 
 def _scratch(program: Program) -> int:
-    "About what an operation takes beside its activations, with a margin for the loss."
+    "Return about how many bytes an operation takes beside its activations, with a margin for the loss."
     weights = operands([argument for each in program.operations for argument in each.args])
     return 3 * max(program.sizes) + max((each.nbytes for each in weights), default=0)
 
 
 def _distance(old: Moments, new: Moments, eps: float) -> Tensor:
-    "The largest change: of a mean in standard deviations, or of a variance as a share."
+    "Return the largest change: that of a mean in standard deviations, or that of a variance as a share."
     variance = new.variance + eps
     changes = (new.mean - old.mean) * variance.rsqrt(), (new.variance - old.variance) / variance
     return torch.cat(changes).abs().max()
 
 
 class ExactStatistics(WindowStatistics):
-    "The exact statistics of one call of `module`. `solved` has the modules whose solver has been borne out, or not."
+    "Finds the exact statistics for one call of `module`. `solved` tells for each module whether its solver works."
 
     is_exact = True
 
@@ -75,7 +75,7 @@ class ExactStatistics(WindowStatistics):
         layers: list[BatchNorm],
         options: BatchNormOptions,
         solved: dict[nn.Module, bool],
-    ):
+    ) -> None:
         super().__init__(engine, {layer: [] for layer in layers}, Position(True, 1, 1))
         self.module, self.options, self._solved = module, options, solved
         self._rounding = tolerance(
@@ -119,11 +119,11 @@ class ExactStatistics(WindowStatistics):
         self._solver = self._solver if passes == 1 else None
 
     def _trying_solver(self) -> AbstractContextManager[Any]:
-        "Repeated passes take over if the solver fails. Other processes would be left waiting, so with those it may not."
+        "Return a context in which the solver may fail, unless that would leave other processes waiting."
         return may_fail(even_for_memory=True) if self.replicas.count == 1 else nullcontext()
 
     def _plan(self, programs: Mapping[int, Program | None]) -> Schedule | None:
-        "Return the solver's schedule, if every piece calls the layers in the same order and repeated passes are slower."
+        "Return the solver's schedule, if all pieces call the layers in one order and repeated passes are slower."
         found, sites, plan = [each for each in programs.values() if each], len(self.sites()), None
         are_alike = len(found) == len(programs) and len({(*each.sites, each.output is None) for each in found}) == 1
         if are_alike and len(found[0].sites) == sites:
@@ -135,7 +135,7 @@ class ExactStatistics(WindowStatistics):
         return plan if len(set(everyones)) == 1 else None
 
     def _room(self, program: Program, pieces: float) -> float:
-        "The solver may use what one piece's graph would, and the gradients' memory, since those come last."
+        "Return the bytes that the solver may use: those of one piece's graph, and those of the gradients."
         zeros = self.engine.splitter.spare.collect()
         # A gradient that is a view of a larger buffer would free nothing, and its owner counts on it.
         views = {each for each, zero in zeros.items() if zero.untyped_storage().nbytes() > zero.nbytes}
@@ -148,11 +148,8 @@ class ExactStatistics(WindowStatistics):
         return max(program.saved_bytes, left) + bytes_in(own)
 
     def _share(self, share: Callable[..., None], site: Site) -> None:
-        share(
-            {key: each for key, each in self.sites().items() if each is site} if self.replicas.count > 1 else {},
-            self.replicas,
-            self._is_spare,
-        )
+        if self.replicas.count > 1:
+            share({key: each for key, each in self.sites().items() if each is site}, self.replicas, self._is_spare)
 
     def _say_cost(self, passes: float) -> None:
         if not self.options.is_asked_for and self.engine.learn.training and not self.replicas.rank:
@@ -163,16 +160,15 @@ class ExactStatistics(WindowStatistics):
             )
 
     def _moved(self, before: Mapping[Site, Moments]) -> list[float]:
-        "Return by how much each site's moments differ from those `before`. Processes round differently, and must agree."
+        "Return how far each site's moments are from those `before`, as the first process has found it."
         eps = [each.eps for each in self.layers]
         changes = [
             _distance(before[site], pool(site.rows.values()), eps[number])
             for (number, _), site in self.sites().items()
             if site in before
         ]
-        return cast(
-            list[float], self.replicas.exchange(torch.stack(changes).nan_to_num(0).tolist() if changes else [])[0]
-        )
+        own = torch.stack(changes).nan_to_num(0).tolist() if changes else []
+        return cast(list[float], self.replicas.exchange(own)[0])
 
     def _is_done(self, change: float, previous: float) -> bool:
         is_rounding = previous <= change < self._rounding.step**0.5 and self.options.tolerance is None
@@ -180,7 +176,8 @@ class ExactStatistics(WindowStatistics):
             return True
         if self._passes < (self.options.max_passes or 3 * len(self.sites()) + 10):
             return False
-        found = f"BatchNorm's statistics still changed by {change:.1g} after {self._passes} passes, with tol={self._allowed:g}"
+        found = f"BatchNorm's statistics still changed by {change:.1g} after {self._passes} passes"
+        found += f", with tol={self._allowed:g}"
         if not self.options.max_passes:
             raise Refusal(f"{found}. To accept that, add AccumulateBatchNorm(exact=True, max_passes={self._passes}).")
         self.engine.warnings.once("passes", f"{found}, so the update is approximate. Raise max_passes or tol.")
@@ -253,7 +250,7 @@ class ExactStatistics(WindowStatistics):
             torch.autograd.backward(as_edges(outputs), seeds, inputs=as_edges(cast(Tensor, self.position.anchor)))
 
     def _sums_moved(self, before: list[Tensor | None]) -> float:
-        "The change is over all the layers at once, since one layer's sums may be exactly zero."
+        "Return how far the backward sums have moved. All layers count together, since one layer's may be zero."
         pairs = [
             (site.sums, old) for site, old in zip(self.sites().values(), before, strict=False) if site.sums is not None
         ]
@@ -265,13 +262,14 @@ class ExactStatistics(WindowStatistics):
         return cast(float, self.replicas.exchange(own)[0])
 
     def _check_moments(self) -> None:
-        "The loss has been taken with these moments, so a real pass must bear them out."
+        "Raise unless the latest real pass has found the moments that the loss was taken with."
         moved = self._moved({site: site.held for site in self.sites().values() if site.held})
         if max(moved, default=0) > max(self._allowed, self._rounding.step**0.5) and not self.options.max_passes:
             self._solved[self.module] = False
             raise Refusal(
-                "The model computed something else in this batch's last pass than in its first, so BatchNorm's statistics "
-                "are not exact. It may choose its path by a value that depends on them. Add AccumulateBatchNorm()."
+                "The model computed something else in this batch's last pass than in its first, so BatchNorm's "
+                "statistics are not exact. It may choose its path by a value that depends on them. To accept an "
+                "estimate, add AccumulateBatchNorm()."
             )
 
     def end_backward(self, factor: Count) -> None:

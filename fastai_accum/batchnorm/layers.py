@@ -1,4 +1,4 @@
-"""Layers that normalise with a window's statistics"""
+"""Mark a model's BatchNorm layers for the estimate, or freeze their statistics"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -48,7 +48,7 @@ def _accumulating_class(stock: Any) -> type:
 
 
 def _empty_layer(stock: type) -> Any:
-    "Stored models name this function."
+    "Return a converted layer for pickle to fill. Stored models name this function."
     cls: Any = _accumulating_class(stock)
     return cls.__new__(cls)
 
@@ -68,6 +68,7 @@ def revert_batchnorm(model: _Model) -> _Model:
 
 
 def has_trained_statistics(layer: BatchNorm) -> bool:
+    "Return whether the running statistics of `layer` have moved from their first values."
     mean, variance = layer.running_mean, layer.running_var
     return (
         mean is not None
@@ -85,7 +86,7 @@ def _train_all_but_statistics(layer: nn.Module, mode: bool = True) -> nn.Module:
 
 @contextmanager
 def statistics_frozen(layers: Iterable[nn.Module]) -> Iterator[None]:
-    "Whatever mode the model is put in."
+    "Keep the `layers` in evaluation mode within the block, whatever mode the model is put in."
     with ExitStack() as stack:
         for layer in layers:
             layer.training = False

@@ -14,7 +14,7 @@ from fastai_accum.utils.torch_private import BatchNorm, DisableTorchFunction, ba
 
 
 class Call(NamedTuple):
-    "Of a layer, on one micro-batch."
+    "One call of a layer on one micro-batch, with all that its backward pass needs."
 
     site: Site
     position: "Position"
@@ -25,6 +25,8 @@ class Call(NamedTuple):
 
 
 class Normalise(torch.autograd.Function):
+    "BatchNorm with a given mean and variance, whose backward pass takes the whole batch's sums from a `Site`."
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, anchor: Tensor | None, call: Call) -> Tensor:
         mean, variance, _ = call.moments
@@ -130,6 +132,7 @@ class LayerStatistics:
 
 
 def moments_of(x: Tensor, dtype: torch.dtype) -> Moments:
+    "Return the mean and the variance of each channel of `x`, in `dtype`."
     size = x.numel() // x.shape[1]
     if not (x.is_cpu or x.is_cuda):  # torch has its quicker kernel for those two
         variance, mean = torch.var_mean(x.to(dtype), [0, *range(2, x.ndim)], correction=0)

@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
 
     @property
     def alive(self) -> int:
-        "The bytes of the activations that still exist."
+        "Return the bytes of the activations that still exist."
         return sum(size for size, _ in self._known.values())
 
     def _number(self, tensor: Tensor) -> int | None:
@@ -65,7 +65,7 @@ class Recorder(TorchDispatchMode):
         return number
 
     def read(self, value: Any) -> Any:
-        "An argument, as an `Operation` holds it."
+        "Return an argument as an `Operation` holds it, with a `Read` in the place of each activation."
         if isinstance(value, list | tuple):
             return [self.read(each) for each in value]
         self.is_sound &= not isinstance(value, torch.Generator)  # it is the user's, and would move on
@@ -194,7 +194,7 @@ def _is_new(operation: Operation) -> bool:
 
 
 def filled(argument: Any, values: Mapping[int, Tensor]) -> Any:
-    "With the activations in the place of their numbers, and no graph behind anything else."
+    "Return an operation's `argument` with the `values` in the place of their numbers, and other tensors detached."
     if isinstance(argument, Read):
         return values[argument.number].detach() if argument.is_detached else values[argument.number]
     if isinstance(argument, list):

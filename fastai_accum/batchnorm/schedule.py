@@ -8,7 +8,7 @@ from fastai_accum.batchnorm.program import CUTS_PER_LAYER, Program
 
 
 class Step(NamedTuple):
-    "Cuts of a program."
+    "One run of a stretch of every piece's program. Each field is the number of a cut."
 
     start: int
     target: int  # just before a layer, or the end
@@ -19,7 +19,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    "All the steps for one window."
+    "All the solver's steps for one batch."
 
     forward: list[Step]
     output: Step
@@ -41,7 +41,7 @@ class _Scheduler:
         return (self.program.places[stop] - self.program.places[start]) / self.program.places[-1]
 
     def _fitting(self, cuts: list[int], horizon: int, room: float) -> tuple[list[int], float]:
-        "Those of the `cuts` that are kept for steps up to `horizon`, and their bytes. The first holds nothing."
+        "Return those `cuts` that fit into `room` for the steps up to `horizon`, and their bytes. The first is free."
         program = self.program
         uses = Counter(number for cut in cuts for number in program.live[cut])
         size = self.micro_batches * program.bytes_in(uses)
@@ -76,7 +76,7 @@ class _Scheduler:
         return Step(start, target, tuple(self.held), gradient, next_gradient)
 
     def next_gradient(self, target: int, gradient: int) -> int:
-        "The nearest cut after `target` whose gradients leave room for the rest."
+        "Return the nearest cut after `target` whose gradients leave room for the rest."
         allowed = max(self.room / 2, self._bytes(gradient))
         cuts = (cut for cut in range(target + 1, gradient + 1) if self._bytes(cut) <= allowed)
         return next(cuts)
@@ -87,6 +87,7 @@ def schedule(
     micro_batches: float,  # like that one, in the window
     room: float,  # in bytes
 ) -> Schedule:
+    "Return the steps that find every layer's statistics with the least work that `room` allows."
     scheduler = _Scheduler(program, micro_batches, room)
     layers = range(1, scheduler.end - 1, CUTS_PER_LAYER)
     forward = [scheduler.step(cut) for cut in layers]

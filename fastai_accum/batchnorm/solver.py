@@ -1,4 +1,4 @@
-"""Find a window's exact statistics without repeating whole passes"""
+"""Find a batch's exact statistics without repeating whole passes"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def _gradients(outputs: Values, seeds: Values, leaves: list[Tensor]) -> list[Ten
 
 
 class Solver:
-    "Follows a `schedule` for the micro-batches whose `programs` these are, by their place in the window."
+    "Follows a `schedule` for the pieces of one batch, whose `programs` are given by the pieces' numbers."
 
     def __init__(self, model: nn.Module, programs: dict[int, Program], schedule: Schedule, position: Position) -> None:
         self.model, self.programs, self.schedule, self.position = model, programs, schedule, position
@@ -41,7 +41,7 @@ class Solver:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        "The recording holds the casts and the random draws, and stock layers in it would move their buffers."
+        "Run without autocast and leave no trace, since the recording holds its own casts and random draws."
         device = device_of(self.model)
         with leaving_no_trace(self.model), torch.autocast(device.type, enabled=False), DisableTorchFunction():
             yield
@@ -95,7 +95,7 @@ class Solver:
                 share(site)
 
     def _sums(self, index: int, step: Step) -> Tensor:
-        "Those of the target's layer are the gradients of its weight and bias."
+        "Return one piece's backward sums for the step's layer. They are the gradients of its weight and its bias."
         program, values = self.programs[index], self._advance(index, step)
         target = program.at_layer(step.target).function
         affine: list[Tensor] = []

@@ -1,13 +1,14 @@
-"""BatchNorm's four window-wide numbers, gathered one micro-batch at a time"""
+"""The four numbers that BatchNorm takes over the whole batch, gathered one micro-batch at a time"""
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastai_accum.loss.terms import Count, nonzero
+from fastai_accum.utils.nests import tensors_in
 from fastai_accum.utils.replicas import Replicas
 
 # A prior counts as so many windows, and moves by this share per window. Chosen on a small ResNet, where
@@ -28,7 +29,7 @@ class Moments(NamedTuple):
     size: float
 
     def merge(self, other: "Moments") -> "Moments":
-        "The moments of both sets of values. A negative size takes a set out."
+        "Return the moments of both sets of values. A negative size takes a set out."
         size = self.size + other.size
         share, gap = other.size / size, other.mean - self.mean
         spread = torch.addcmul(other.variance, gap, gap, value=1 - share)
@@ -36,7 +37,7 @@ class Moments(NamedTuple):
 
 
 def pool(rows: Iterable[Moments]) -> Moments:
-    "The moments of all the rows' values."
+    "Return the moments of all the values that the `rows` stand for."
     means, variances, sizes = zip(*rows, strict=True)
     stacked = torch.stack(means)
     # Made on the device: a list of numbers would have to be sent there.
@@ -57,11 +58,11 @@ class Site:
 
     @property
     def is_known(self) -> bool:
-        "Whether the prior comes from an earlier update of this fit."
+        "Return whether the prior comes from an earlier update of this fit."
         return self._prior_weight == _FORWARD_WEIGHT
 
     def clear(self) -> None:
-        "Forget the open window."
+        "Forget all that has been gathered in this update."
         self.rows: dict[int, Moments] = {}
         self.sum_rows: dict[int, Tensor] = {}
         self.sums: Tensor | None = None
@@ -76,7 +77,7 @@ class Site:
         self.sums = torch.stack(list(self.sum_rows.values())).sum(0) if self.sum_rows else None
 
     def forward(self, index: int, row: Moments, micro_batches: float) -> Moments:
-        "What micro-batch `index`, of about so many in a window, is to be normalised with."
+        "Note the moments of piece `index`, one of about `micro_batches`, and return those to normalise it with."
         if self.held is not None:
             self.rows[index] = self.latest = row
             return self.held
@@ -101,7 +102,7 @@ class Site:
     def backward(
         self, index: int | None, sums: Tensor, size: float, loss_scale: Tensor | float
     ) -> tuple[Tensor, float]:
-        "Sums of dy·x̂ and dy that stand for the window's, and over how many values, given micro-batch `index`'s."
+        "Note piece `index`'s sums of dy·x̂ and dy. Return those that stand for the whole batch's, and their count."
         if index is None:
             assert self.held is not None
             return sums * 0 if self.sums is None else self.sums, self.held.size
@@ -121,7 +122,7 @@ class Site:
         return total, self._sums_size + weight * self._window_size
 
     def take_as_prior(self) -> None:
-        "What has been gathered comes from the very micro-batches that will run next."
+        "Make what has been gathered the prior, for another pass over the same pieces."
         self._prior, self._prior_weight = self._as_prior(pool(self.rows.values())), _SAME_SAMPLES_WEIGHT
         self.clear()
 
@@ -129,7 +130,7 @@ class Site:
         return self.estimate if window.size < 8 else window  # very few values are a poor prior on their own
 
     def describe(self) -> dict[str, Any]:
-        "What one window passes on to the next."
+        "Return what one update passes on to the next, for a checkpoint."
         prior = None if self._prior is None else list(self._prior)
         return {"prior": prior, "weight": self._prior_weight, "sums": self._prior_sums}
 
@@ -160,16 +161,18 @@ def share_moments(sites: dict[Any, Site], replicas: Replicas, is_spare: bool) ->
         own = {key: pool(row for index, row in site.rows.items() if index != _OTHERS) for key, site in sites.items()}
         rows = {key: (torch.stack(row[:2]).cpu().numpy(), row.size) for key, row in own.items() if not is_spare}
         for key, theirs in _from_others(rows, sites, replicas).items():
-            sites[key].rows[_OTHERS] = pool(Moments(*own[key].mean.new_tensor(both), size) for both, size in theirs)
+            new = own[key].mean.new_tensor
+            sites[key].rows[_OTHERS] = pool(Moments(new(both[0]), new(both[1]), size) for both, size in theirs)
 
 
 def share_sums(sites: dict[Any, Site], replicas: Replicas, is_spare: bool, to_true_scale: Count = 1) -> None:
     "Add the backward sums of the other processes to those of the `sites`."
     if replicas.count > 1:
         rows = {
-            key: [x for i, x in site.sum_rows.items() if i != _OTHERS] or [site.sums] for key, site in sites.items()
+            key: [x for i, x in site.sum_rows.items() if i != _OTHERS] or tensors_in(site.sums)
+            for key, site in sites.items()
         }
-        own = {key: torch.stack(cast(Any, found)).sum(0) for key, found in rows.items() if found[0] is not None}
+        own = {key: torch.stack(found).sum(0) for key, found in rows.items() if found}
         sent = {key: (each * to_true_scale).cpu().numpy() for key, each in own.items() if not is_spare}
         for key, theirs in _from_others(sent, own, replicas).items():
             sites[key].sum_rows[_OTHERS] = others = own[key].new_tensor(sum(theirs)) / nonzero(to_true_scale)
@@ -177,6 +180,6 @@ def share_sums(sites: dict[Any, Site], replicas: Replicas, is_spare: bool, to_tr
 
 
 def _from_others(own: dict[Any, Any], keys: Iterable[Any], replicas: Replicas) -> dict[Any, list[Any]]:
-    "The values are arrays, which pickle far quicker than tensors."
+    "Send `own` to the other processes, and return theirs by key. Arrays pickle far quicker than tensors."
     theirs = [part for rank, part in enumerate(replicas.exchange(own)) if rank != replicas.rank]
     return {key: found for key in keys if (found := [part[key] for part in theirs if key in part])}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import torch
 from fastai.learner import Learner
@@ -36,9 +36,7 @@ class WindowNorms(Norms):
             or engine.processes.is_sharded
             or (engine.setup.modules and engine.replicas.count > 1)
         )
-        self._sites: dict[
-            tuple[BatchNorm, int], list[Site]
-        ] = {}  # of the estimate, by the layer and its call in a batch
+        self._sites: dict[tuple[BatchNorm, int], list[Site]] = {}  # of the estimate, by layer and split call
         self._calls, self._open = Counter[BatchNorm](), list[WindowStatistics]()
         self._solved: dict[nn.Module, bool] = {}
 
@@ -48,7 +46,7 @@ class WindowNorms(Norms):
         return self._can_serve and (self.options.is_asked_for or (self.exact and not is_chunked))
 
     def describe(self) -> Hashable:
-        return self.covers(cast(Any, None)), self.options.is_asked_for
+        return self._serves or not self.exact, self.options.is_asked_for
 
     def covers(self, layer: BatchNorm) -> bool:
         return self._serves or not self.exact

@@ -1,13 +1,13 @@
 """The callback that places checkpoints"""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from fastai.callback.core import Callback, TrainEvalCallback
 
-from fastai_accum.checkpointing.placement import Profile, Segment, cheapest_within, checkpointed, profile_of
+from fastai_accum.checkpointing.placement import Segment, cheapest_within, checkpointed, profile_of
 from fastai_accum.core.callback import WindowCallback
 from fastai_accum.core.engine import Engine
 from fastai_accum.core.setup import Setup
@@ -58,14 +58,14 @@ class CheckpointActivations(WindowCallback):
         refuse_unsupported(self.learn.model)
         if is_fit and self._modules is not None:
             called_modules(unwrapped(self.learn.model), self._modules)  # refuses before anything has acted
-        return Setup(contexts=(self._checkpointing,))
+        return Setup(contexts=(self._checkpointing,), recomputes=True)
 
     @contextmanager
     def _checkpointing(self, engine: Engine) -> Iterator[None]:
         def place() -> None:
             self._place, segments = None, self._choose(engine)
             with engine.detached():
-                stack.enter_context(self._checkpointed(segments))
+                stack.enter_context(checkpointed(unwrapped(self.learn.model), segments))
 
         with ExitStack() as stack, swapped(self, _place=place):
             yield
@@ -74,8 +74,8 @@ class CheckpointActivations(WindowCallback):
         if self._place:
             self._place()
 
-    def _choose(self, engine: Engine) -> list[list[str]]:
-        "On the first real batch, so that nothing but the model is run for it."
+    def _choose(self, engine: Engine) -> list[Segment]:
+        "Return the segments to recompute, and note the plan. The model is measured on the batch that is running."
         learn, model = self.learn, unwrapped(self.learn.model)
         profile = profile_of(engine)
         if self._modules is not None:
@@ -95,20 +95,10 @@ class CheckpointActivations(WindowCallback):
                 segments = cheapest_within(self._memory, learn, ours, profile)
         else:
             segments = profile.lowest()
-        return self._adopt(profile, segments)
-
-    def _adopt(self, profile: Profile, segments: list[Segment]) -> list[list[str]]:
-        "Note the plan. Returns the modules' names."
-        names = {module: name for name, module in unwrapped(profile.model).named_modules()}
-        named = [[names[module] for module in segment] for segment in segments]
-        spans = [" to ".join(dict.fromkeys([segment[0], segment[-1]])) for segment in named]
+        names = {module: name for name, module in model.named_modules()}
+        spans = [" to ".join(dict.fromkeys([names[segment[0]], names[segment[-1]]])) for segment in segments]
         self.plan = CheckpointPlan(spans, profile.total, profile.peak(segments))
-        return named
-
-    def _checkpointed(self, segments: list[list[str]]) -> AbstractContextManager[None]:
-        "By name, since a callback may replace modules in `before_fit`."
-        model = unwrapped(self.learn.model)
-        return checkpointed(model, [tuple(map(model.get_submodule, segment)) for segment in segments])
+        return segments
 
     def _for_reference(self, batches: int) -> Callback:
         return CheckpointActivations() if self._memory else self  # it changes no gradient, and helps one batch fit

@@ -85,7 +85,7 @@ class Profile:
         return self._before[stop] - self._before[start]
 
     def peak(self, segments: Sequence[Segment]) -> int:
-        "The most saved activations that exist at once, if `segments` are recomputed."
+        "Return the most bytes of saved activations that exist at once, if the `segments` are recomputed."
         held: Storages = {}
         peak = position = 0
         for start, stop, inputs in sorted(map(self._span, segments), key=lambda span: span[:2]):
@@ -98,7 +98,7 @@ class Profile:
         return max(peak, sum(held.values()))
 
     def _called_children(self, module: nn.Module) -> list[nn.Module]:
-        "Looks through a `ModuleList`, which is never called itself."
+        "Return the children of `module` in the order of their calls, looking through any `ModuleList`."
         parts = [
             part
             for child in module.children()
@@ -133,7 +133,7 @@ class Profile:
         close(run)
 
     def plans(self) -> list[list[Segment]]:
-        "Candidates, from recomputing nothing to recomputing nearly everything."
+        "Return the candidate plans, from recomputing nothing to recomputing nearly everything."
         plans: dict[tuple[Segment, ...], None] = {(): None}
         for step in range(1, 140):
             segments: list[Segment] = []
@@ -144,7 +144,7 @@ class Profile:
         return sorted(map(list, plans), key=lambda plan: sum(map(self.size, plan)))
 
     def lowest(self) -> list[Segment]:
-        "The plan with the lowest peak."
+        "Return the plan with the lowest peak."
         return min(self.plans(), key=self.peak)
 
 
@@ -155,11 +155,8 @@ def _never(_: Any) -> Tensor:
 def profile_of(engine: Engine) -> Profile:
     "Return the profile of the learner's model on the first micro-batch of the batch that is running."
     learn, router, size = engine.learn, engine.router, engine.splitter.sizing.size
-    batch = (
-        router.read(tuple(learn.xb), tuple(learn.yb), engine.update and engine.update.told)
-        if engine.counts_updates
-        else None
-    )
+    told = engine.update.told if engine.update else None
+    batch = router.read(tuple(learn.xb), tuple(learn.yb), told) if engine.counts_updates else None
     if batch and engine.setup.chunks:
         batch = engine.setup.chunks(batch)[0]
     elif batch and router.cut and engine.setup.exact is not None and not engine.is_one_by_one:
@@ -185,6 +182,7 @@ def _sequence_forward(sequence: nn.Sequential, segment_of: dict[nn.Module, Recom
 
 @contextmanager
 def checkpointed(model: nn.Module, segments: Sequence[Segment]) -> Iterator[None]:
+    "Have each of the `segments` of `model` recomputed in the backward pass, within the block."
     segment_of = {
         module: each for each in map(Recomputed, segments) if len(each.modules) > 1 for module in each.modules
     }
@@ -213,7 +211,7 @@ class Placed(WindowCallback):
 
 
 def cheapest_within(budget: int, learn: Learner, callbacks: list[Callback], profile: Profile) -> list[Segment]:
-    "The profile ranks the plans. The rest is measured on the learner's batch, with a stand-in for the loss."
+    "Return the plan that recomputes least within `budget`. Its peak is measured, with a stand-in for the loss."
 
     def peak(plan: list[Segment], ceiling: float = budget) -> float:
         with swapped(learn, loss_func=stand_in_loss):

@@ -12,6 +12,7 @@ from fastai_accum.loss.stock import DEFAULT_IGNORE_INDEX
 
 
 def _edges(batch: Mapping[str, Any]) -> list[int] | None:
+    "Return where the documents of a packed row begin and end, or None if the batch is no such row."
     ids, positions, labels = batch["input_ids"], batch.get("position_ids"), batch.get("labels")
     is_like = [isinstance(each, Tensor) and each.shape == ids.shape for each in (positions, labels)]
     if len(ids) != 1 or not is_like[0] or batch.get("attention_mask") is not None:
@@ -22,7 +23,7 @@ def _edges(batch: Mapping[str, Any]) -> list[int] | None:
 
 
 def _shares(is_marked: Sequence[Tensor], length: int) -> list[int] | None:
-    "Where each sample's begin among `length` items."
+    "Return where each sample's share of `length` items begins, going by its marked tokens."
     runs = [int(each[0]) + int((each[1:] & ~each[:-1]).sum()) for each in is_marked]
     tokens = [int(each.sum()) for each in is_marked]
     for counts in runs * (sum(runs) == length), tokens:
@@ -32,7 +33,7 @@ def _shares(is_marked: Sequence[Tensor], length: int) -> list[int] | None:
 
 
 def _media(batch: Mapping[str, Any], config: Any, samples: Sequence[Tensor]) -> dict[str, list[int]]:
-    "The `_shares` of every entry that holds images or videos."
+    "Return the `_shares` of every entry that holds images or videos."
     found, ids = {}, batch["input_ids"]
     for kind in "image", "video":
         token, own = getattr(config, f"{kind}_token_id", None), {}
@@ -78,7 +79,7 @@ def _cut(config: Any, parts: tuple[Any, ...], size: int) -> Iterator[tuple[Any, 
 
 
 def split_for(model: nn.Module, xb: tuple[Any, ...]) -> Split | None:
-    "None if the batch is cut by its rows."
+    "Return a function that cuts batches like `xb`, or None if they can be cut by their rows."
     batch, config = xb[0], getattr(model, "config", None)
     if not isinstance(batch, Mapping) or not isinstance(ids := batch.get("input_ids"), Tensor) or ids.ndim != 2:
         return None

@@ -1,4 +1,4 @@
-"""Call one with a dictionary, and read what it returns"""
+"""Call a Hugging Face model with a dictionary, and read what it returns"""
 
 import copy
 import inspect
@@ -26,14 +26,14 @@ from fastai_accum.utils.trials import trial_mode
 
 
 def _signature(forward: Callable[..., Any]) -> tuple[set[str], bool]:
-    "The names that it takes, and whether it takes any other."
+    "Return the names that `forward` takes, and whether it takes any other."
     parameters = inspect.signature(forward).parameters
     return set(parameters), any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 @cache
 def _taken_by(*kinds: Any) -> set[str]:
-    "An adapter or a compiler hands the keywords on to the model inside it."
+    "Return the keywords of a nest of models. An adapter or a compiler hands them on to the model inside it."
     signatures = [_signature(each.forward) for each in kinds]
     return signatures[0][0].union(*(own for own, _ in takewhile(itemgetter(1), signatures)))
 
@@ -49,7 +49,7 @@ _ITEMS, _COUNTED = "num_items_in_batch", "counted_in_num_items"
 
 
 def _with_counted(batch: dict[str, Any]) -> dict[str, Any]:
-    "If a collator's `num_items_in_batch` counts the batch's own labels, a mask of those lets a window add it up."
+    "Add a mask of the labels that `num_items_in_batch` counts, from which any piece can make its own count."
     count, labels = batch.get(_ITEMS), batch.get("labels")
     if count is None or not isinstance(labels, Tensor) or labels.ndim != 2:
         return batch
@@ -60,6 +60,7 @@ def _with_counted(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    "Turn a lone dictionary into the keywords of the model's call. This is a forward pre-hook."
     if kwargs or len(args) != 1 or not isinstance(args[0], Mapping):
         return None
     taken = _taken_by(*_outermost_kinds(model))
@@ -72,7 +73,7 @@ def as_keywords(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def read_output(output: Any) -> tuple[Tensor | None, Any]:
-    "The loss, and the logits: those of that name, or else the first tensor with rows."
+    "Return the loss and the logits. Without an entry of that name, the logits are the first tensor with rows."
     if isinstance(output, dict) and "logits" in output:  # far quicker
         return output.get("loss"), output.get("logits")
     values = list(output.values()) if isinstance(output, Mapping) else tensors_in(output)
@@ -84,12 +85,12 @@ def read_output(output: Any) -> tuple[Tensor | None, Any]:
 
 
 def label_names(batch: Mapping[str, Any]) -> list[str]:
-    "By the Trainer's convention."
+    "Return the keys of the labels in `batch`, by the convention of Hugging Face's Trainer."
     return [name for name in batch if "label" in name or name in ("start_positions", "end_positions")]
 
 
 def skipped_labels(model: nn.Module, batch: Mapping[str, Any]) -> int | None:
-    "How many of a row's first labels the loss leaves out. None if it is no cross-entropy over them."
+    "Return how many of a row's first labels the loss leaves out, or None if it is no cross-entropy over them."
     whole, name = Batch((batch,), (), len(batch[label_names(batch)[0]])), label_names(batch)[0]
     split = split_for(model, (batch,))
     (one,) = next(iter(split((batch,), 1))) if split else whole.take([0]).xb
@@ -114,6 +115,7 @@ class ByBlocks:
 
 
 def with_targets(batch: Any) -> tuple[Any, ...]:
+    "Return a dictionary of keywords as a fastai batch, with its labels as the targets."
     if not isinstance(batch, Mapping):
         raise ValueError(
             f"hf_learner needs batches that are dictionaries of the model's keywords, but got a "
@@ -128,6 +130,7 @@ def _collated(collate: Callable[[Any], Any], items: Any) -> tuple[Any, ...]:
 
 
 def pairing(dl: Any) -> Any:
+    "Return a loader like `dl`, whose batches have been through `with_targets`."
     if isinstance(dl, DataLoader):
         return dl.new(create_batch=partial(_collated, dl.create_batch), retain=noop, n=dl.n)
     if not isinstance(dl, torch.utils.data.DataLoader):

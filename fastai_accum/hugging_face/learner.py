@@ -48,6 +48,7 @@ class ReadOutputs(Callback):
 
 
 def models_own_loss(pred: dict[str, Any], *_: Any, reduction: str = "mean") -> Tensor:
+    "Return the loss that the model has computed. This is the learner's loss function."
     if reduction == "none":
         raise ValueError(
             "with_loss=True needs a loss for each sample, but the model's own loss is one number for the batch. "
@@ -74,16 +75,16 @@ class WeighTokens(WindowCallback):
 
 class _Loaders(DataLoaders):  # type: ignore[misc]
     def new_empty(self) -> DataLoaders:
-        "For `export`. fastai's own needs its own datasets."
+        "Return empty loaders for `export`. fastai's own method needs fastai's datasets."
         return DataLoaders(pairing([]), pairing([]), path=self.path, device=self.device)
 
 
 class KeywordLearner(Learner):
-    "Takes the batches of any loader that is given later, as to `get_preds`."
+    "A learner whose batches are dictionaries, also in any loader that is given later, as to `get_preds`."
 
     @contextmanager
     def taking_keywords(self) -> Iterator[None]:
-        "The model takes a batch as its one argument while the learner works, and is left as it came."
+        "Have the model take a whole batch as its one argument within the block."
         model = unwrapped(self.model)
         is_hooked = as_keywords in hook_registries(model)[0].values()
         with (

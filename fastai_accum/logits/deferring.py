@@ -1,6 +1,6 @@
 """Have a fit's output layers return deferred logits, and keep those right"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,15 +20,15 @@ from fastai_accum.utils.trials import IN_TRIAL
 
 
 def output_layer(model: nn.Module) -> nn.Linear | None:
-    "The last linear layer that is tied to an embedding, or else the last of all."
+    "Return the last linear layer that is tied to an embedding, or else the last of all."
     tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
     linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     return next(reversed([layer for layer in linear if registries(layer)[0].get("weight") in tables] or linear), None)
 
 
 class _Deferring:
-    def __init__(self, engine: Engine, layer: nn.Linear, on_aside: Callable[[str], None]) -> None:
-        self.engine, self.layer, self._on_aside, self._was_called = engine, layer, on_aside, False
+    def __init__(self, engine: Engine, layer: nn.Linear) -> None:
+        self.engine, self.layer, self._was_called = engine, layer, False
         self.others: list[nn.Linear] = []  # the output layers of other networks, such as a teacher
         self.stack, self.looking = ExitStack(), ExitStack()
         self._seen = set(engine.learn.model.modules())
@@ -44,7 +44,6 @@ class _Deferring:
 
     def say(self, reason: str, fix: str = "Remove ChunkOutputLayer") -> None:
         if self.engine.learn.training and not IN_TRIAL.get():
-            self._on_aside(reason)
             self.engine.warnings.once(
                 "logits", f"ChunkOutputLayer saves no memory, because {reason}. The updates are not affected. {fix}."
             )
@@ -74,7 +73,7 @@ class _Deferring:
         self.settle()
 
     def settle(self) -> None:
-        "Before the weights move, or we lose sight of them."
+        "Make the logits that are still held independent of the weights, which are about to change."
         is_deferred = any(isinstance(each, DeferredLogits) for each in tensors_in(vars(self.engine.learn).get("pred")))
         if is_deferred and self.engine.router.predictions_are_read() is False:
             self.engine.learn.pred = None
@@ -83,9 +82,9 @@ class _Deferring:
 
 
 @contextmanager
-def deferring(engine: Engine, layer: nn.Linear, on_aside: Callable[[str], None]) -> Iterator[None]:
-    "Have `layer` return deferred logits. `on_aside` is told each reason that they are computed after all."
-    this = _Deferring(engine, layer, on_aside)
+def deferring(engine: Engine, layer: nn.Linear) -> Iterator[None]:
+    "Have `layer` return deferred logits within the block."
+    this = _Deferring(engine, layer)
     engine.listeners.append(listener := Listener(before_weights_go=this.before_step))
     with this.stack, this.looking:
         this.stack.callback(this.settle)

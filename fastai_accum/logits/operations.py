@@ -16,14 +16,14 @@ from fastai_accum.utils.torch_private import named_arguments, only_makes_tensors
 
 
 class View(NamedTuple):
-    "Of `logits`, whose storage is taken to hold one row after another."
+    "A view of `logits`, whose storage is taken to hold one row after another."
 
     logits: Logits
     like: Tensor  # on the meta device, with the view's shape, strides and type
     has_gradient: bool = False
 
     def rows(self) -> tuple[Tensor, int] | None:
-        "The row behind each position, and the dimension of the classes. None if those are not all there."
+        "Return the row behind each position, and the dimension of the classes. That is None if some are missing."
         return _rows(self.logits.count, self.logits.classes, self.like, self.logits.rows[0].device)
 
 
@@ -70,7 +70,7 @@ def _on_meta(value: Any) -> Any:
 def _recipe(
     func: Any, given: dict[str, Any], shape: Sequence[int], dim: int, order: Any = slice(None)
 ) -> Logits | None:
-    "`shape` is that of the positions, with a 1 at `dim`, which counts from the end. They become rows in this `order`."
+    "Return the logits that `func` makes. `shape` has their positions, and a 1 at `dim`. `order` sorts their rows."
     sources: list[Projection | Given] = []
     rows: list[Tensor] = []
     first = next(each for each in given.values() if isinstance(each, View)).logits
@@ -129,7 +129,7 @@ def _in_stages(func: Any, given: dict[str, Any], dim: int, dims: list[int], like
 
 
 def by_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> View | Reduction | None:
-    "Of a dispatched operation that has a `View` among its arguments. None if it needs all their values."
+    "Return what a dispatched operation makes of the `View`s among its arguments, or None if it needs their values."
     if not only_makes_tensors(func) or torch.Tag.nondeterministic_seeded in func.tags or func is _aten.renorm.default:
         return None
     given, likes = named_arguments(func, args, kwargs), list[Tensor]()
@@ -164,6 +164,7 @@ def by_rows(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> View | Re
 
 
 def picked(func: Any, view: View, *args: Any) -> View | None:
+    "Return the positions of `view` that an indexing operation picks, or None if it picks among the classes."
     ndim, logits = view.like.ndim, view.logits
     if func is _aten.index_select.default:
         keeps_classes = args[0] % ndim != ndim - 1
@@ -178,7 +179,7 @@ def picked(func: Any, view: View, *args: Any) -> View | None:
 
 
 def joined(views: Sequence[Any], dim: int = 0) -> View | None:
-    "Of results of one layer that have no graph."
+    "Return the `views` as one, if they are results of one layer and have no graph."
 
     def form(view: Any) -> Any:
         found = view.rows() if isinstance(view, View) and not view.has_gradient else None

@@ -25,10 +25,7 @@ class ChunkOutputLayer(WindowCallback):
 
     def _setup(self, is_fit: bool) -> Setup:
         self._find()  # refuse early
-        return Setup(on_model=(lambda engine: deferring(engine, self._find(), self._on_aside),))
-
-    def _on_aside(self, reason: str) -> None:
-        pass
+        return Setup(on_model=(lambda engine: deferring(engine, self._find()),))
 
     def _find(self) -> nn.Linear:
         model = unwrapped(self.learn.model)

@@ -88,7 +88,7 @@ class Given:
 
 @dataclass(frozen=True)
 class Step:
-    "Without a `function`, it is its first source."
+    "One operation on chunks of logits. Without a `function`, its result is its first source."
 
     function: Any = None
     args: tuple[Any, ...] = ()
@@ -155,13 +155,13 @@ class Logits:
 
     @torch.no_grad()
     def glimpse(self, rows: Tensor) -> Tensor:
-        "A few numbers for each row, to compare runs by."
+        "Return a few numbers for each of the `rows`, to compare two runs by."
         if len(self.projections) < len(self.sources):
             return self.by_row(lambda chunk: chunk[:, :16].clone(), rows)[0]
         return torch.as_tensor(self._chunk(self._inputs(rows), classes=16))
 
     def by_row(self, reduce: Callable[..., Any], rows: Tensor | slice, *others: Tensor) -> list[Tensor]:
-        "The results of `reduce(chunk, *others)` for `rows`. Only the last chunk is kept for backward."
+        "Return the results of `reduce(chunk, *others)` for `rows`. Only the last chunk is kept for backward."
 
         def run(*own: Tensor) -> tuple[Tensor, ...]:
             result = reduce(as_now._chunk(own[:count]), *own[count:])
@@ -206,7 +206,7 @@ class _GradientAhead(TrueGradient):
 
 
 def _with_gradient_ahead(run: Callable[..., Any], hidden: Tensor, *others: Tensor) -> Any:
-    "None unless each row gives one number, which has a gradient."
+    "Return the result of `run` with its gradient worked out already, or None unless each row gives one number."
     with own_graph(saves_tensors=True):
         result, *more = run(own := hidden.detach().requires_grad_(), *others)
         if more or result.numel() != len(hidden) or not result.requires_grad:
@@ -216,7 +216,7 @@ def _with_gradient_ahead(run: Callable[..., Any], hidden: Tensor, *others: Tenso
 
 
 def class_loss_by_row(logits: Logits, rows: Tensor, function: Any, target: Tensor, **options: Any) -> Tensor:
-    "`cross_entropy` or `nll_loss`, where `rows` has the shape of `target`."
+    "Return `cross_entropy` or `nll_loss` of the `logits`, a chunk at a time. `rows` has the shape of `target`."
     reduction, weight, targets = options.pop("reduction"), options["weight"], target.flatten()
     counted = (targets != options["ignore_index"]).nonzero().flatten()
     (losses,) = logits.by_row(partial(function, reduction="none", **options), rows.flatten()[counted], targets[counted])

@@ -1,13 +1,13 @@
 """A tensor that has a shape and a place in the graph, but no values until something needs them"""
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +42,8 @@ class DeferredLogits(Deferred):
         layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
         self: Any = cast(Any, make_wrapper)(cls, like.shape, dtype=like.dtype, device=logits.rows[0].device, **layout)
         self.logits = logits
-        UNREAD.update([weakref.ref(logits, UNREAD.discard)] * (logits.values is None))
+        if logits.values is None:
+            UNREAD.add(logits)
         return cast(DeferredLogits, self)
 
     def __init__(self, *_: Any) -> None:
@@ -70,19 +71,19 @@ class DeferredLogits(Deferred):
         return _with_reductions(function, args, kwargs)
 
     def bytes_kept(self, keeps_unread: bool) -> dict[Any, int]:
-        "Unread logits need their values, or else their layer's weight."
+        "Return the bytes that these logits keep in memory. Unread ones need their values, or their layer's weight."
         logits, weight = self.logits, self.logits.projections[0].cast
         unread = min(logits.count, weight.shape[1]) * keeps_unread
         own = {logits: weight[:, 0].nbytes * unread if logits.values is None else logits.values.nbytes}
         return {**own, **{each: each.hidden.nbytes for each in logits.projections}}
 
     def as_subclass(self, cls: Any) -> Any:
-        "fastai's losses cast to its own class, which this cannot become."
+        "Return this tensor itself. fastai's losses cast to a class that it cannot become."
         return self
 
     @classmethod
     def _before_cast(cls, tensor: Tensor) -> Any:
-        "And fastai casts results back to their input's class, which a plain tensor must not become."
+        "Keep a plain result plain, where fastai would cast it back to the class of its input."
         return SimpleNamespace(as_subclass=lambda _: tensor)
 
     @classmethod
@@ -113,8 +114,7 @@ class DeferredLogits(Deferred):
 
 
 _NEED_MEMORY = names("numpy tolist __array__ __repr__ __reduce_ex__ __deepcopy__ __dlpack__ data_ptr")
-# A `WeakSet` would run Python code as one is dropped, which would pass for the user's.
-UNREAD: set[weakref.ref[Logits]] = set()
+UNREAD: WeakSet[Logits] = WeakSet()  # whose values were not known when they were made
 
 
 def _view(tensor: DeferredLogits) -> View:
@@ -183,7 +183,7 @@ _aten = torch.ops.aten
 
 
 def _lazily(func: Any, args: Any, kwargs: Any) -> Any:
-    "The result of a dispatched operation, or None if it needs the values."
+    "Return the result of a dispatched operation, or None if it needs the values."
     tensors, call = operands([*args, *kwargs.values()]), _CALL.get()
     deferred = [each for each in tensors if isinstance(each, DeferredLogits)]
     args, kwargs = tree_map_only(DeferredLogits, _view, (args, kwargs))
@@ -233,7 +233,7 @@ def _is_direct(tensor: DeferredLogits) -> bool:
 
 
 def _class_loss(function: Any, **arguments: Any) -> Tensor | None:
-    "On class indices, so that it can leave out the rows that are ignored."
+    "Return a loss on class indices without computing the rows that are ignored, or None for any other loss."
     tensor, target = arguments.pop("input"), arguments["target"]
     is_usual = all(arguments.get(name) is None for name in ("size_average", "reduce"))
     is_usual = is_usual and arguments.get("reduction") in ("none", "mean", "sum") and not target.is_floating_point()
@@ -246,7 +246,7 @@ def _class_loss(function: Any, **arguments: Any) -> Tensor | None:
 
 @wrap_torch_function(lambda x, *_, **__: (x,))
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, on_read: Callable[[str], None] = noop) -> Tensor:
-    "`F.linear` with a deferred result. A mode sees it as one call of that name."
+    "Apply `F.linear` with a deferred result. A function mode sees this as one call."
     x, lowered, bias = autocast_operands(x, weight, bias)
     with DisableTorchFunction():
         hidden = x.reshape(-1, x.shape[-1]).clone()  # the model may go on to change its own in place
@@ -260,9 +260,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, on_read: Callable[
 
 
 def settle(weight: Tensor) -> None:
-    "Make the unread logits of this layer independent of it."
-    unread = [each for reference in list(UNREAD) if (each := reference()) and each.values is None]
-    own = [each for each in unread if any(of.weight is weight for of in each.projections)]
+    "Make the unread logits of the layer with this `weight` independent of that weight."
+    own = [each for each in UNREAD if each.values is None and any(of.weight is weight for of in each.projections)]
     if sum(each.count for each in own) <= weight.shape[1]:
         for each in own:
             each.values = each.computed().contiguous()

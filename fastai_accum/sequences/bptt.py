@@ -19,6 +19,7 @@ from fastai_accum.utils.nests import map_tensors, tensors_in
 
 
 def _chunks(batch: Batch, size: int) -> list[Batch]:
+    "Return `batch` cut along time, into chunks of `size` steps."
     shapes = [tuple(tensors_in(part)[0].shape) for part in (batch.xb, batch.yb)]
     if len(shapes[0]) < 2 or shapes[0][:2] != shapes[1][:2]:
         raise ValueError(

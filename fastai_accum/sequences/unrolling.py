@@ -66,7 +66,7 @@ class _Boundary(FunctionMode):
         return node is not None and graph_number(node) < self.start
 
     def cut(self, state: Any) -> Any:
-        "What the state only passes along, such as the encoder's output, keeps its history."
+        "Return `state` without its graph. What it only passes along, such as the encoder's output, keeps its own."
         return map_tensors(
             lambda each: each if each.grad_fn is None or self.is_older(each.grad_fn) else each.detach(), state
         )

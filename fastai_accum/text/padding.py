@@ -24,13 +24,13 @@ class _Part(NamedTuple):
 
     @property
     def dims(self) -> tuple[int, ...]:
-        "Those that would hold its positions."
+        "Return the dimensions that would hold the tensor's positions."
         shape, is_mask = self.tensor.shape, self.name.endswith("mask") or self.tensor.dtype == torch.bool
         return (-2, -1) if is_mask and len(shape) > 2 and shape[-2] == shape[-1] else (1,) * (len(shape) > 1)
 
 
 def _stacked_parts(batch: Batch) -> list[_Part]:
-    "Every tensor that is no item of a list of samples, in the order of `tensors_in`."
+    "Return the tensors of `batch` in the order of `tensors_in`, without those in a list of samples."
     parts: list[_Part] = []
     for is_input, all_axes, nests in zip((True, False), batch.axes, (batch.xb, batch.yb), strict=True):
         for axes, nest in zip(all_axes, nests, strict=True):
@@ -97,7 +97,7 @@ class Sequences:
         return [(start, length - stop) for (start, stop), length in zip(kept, self.lengths, strict=True)]
 
     def padded(self, pred: Any, kept: Spans) -> Any:
-        "`pred` with zeros where padding was cut."
+        "Return `pred` with zeros where padding was cut."
         if not kept or not (found := self.cut_dims):
             return pred
         gaps = self.gaps(kept)
@@ -109,7 +109,7 @@ class Sequences:
         return with_tensors(pred, starmap(pad, enumerate(tensors_in(pred))))
 
     def cut(self, batch: Batch, kept: Spans) -> Batch:
-        "Some rows of the large batch, with only the positions `kept`."
+        "Return `batch`, which is some rows of the large batch, with only the positions `kept`."
         remaining = iter(zip(self._parts, self.form, strict=True))
 
         def cut_leaf(leaf: Any) -> Any:
@@ -126,7 +126,7 @@ class Sequences:
 
 
 def covering(samples: Iterable[Spans]) -> Spans:
-    "The positions that all of these samples need together."
+    "Return the positions that all of these `samples` need together."
     return tuple(
         (min(starts), max(stops)) for own in zip(*samples, strict=True) for starts, stops in [zip(*own, strict=True)]
     )

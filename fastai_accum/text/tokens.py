@@ -123,10 +123,8 @@ class TokenNormalize(WindowCallback):
     def _per_token(self, loss_func: Any, pred: Any, *yb: Any) -> Tensor:
         learn, engine, targets = self.learn, cast(Engine, engine_of(self.learn)), tensors_in(yb)[0]
         seen = _LeavingOutPadding(targets != engine.ignored_target, self._ignore_index, is_stock(engine.own_loss))
-        if (
-            loss_setting(engine.own_loss, "reduction") == "none" and not learn.training
-        ):  # for `get_preds(with_loss=True)`
-            return cast(Tensor, loss_func(pred, *yb))
+        if loss_setting(engine.own_loss, "reduction") == "none" and not learn.training:
+            return cast(Tensor, loss_func(pred, *yb))  # for `get_preds(with_loss=True)`
         has_graph = torch.is_grad_enabled()
         with torch.enable_grad():  # in validation too, only a graph tells a sum from a mean
             with seen:
@@ -136,7 +134,7 @@ class TokenNormalize(WindowCallback):
         return loss if has_graph else loss.detach()
 
     def _count_of_models_loss(self, engine: Engine, tokens: Count) -> Count:
-        "A causal model leaves out each row's first label, which its test has found out."
+        "Return what the model's own loss divides by. Its test has shown whether it leaves out each row's first label."
         batch = engine.router.read(tuple(self.learn.xb), tuple(self.learn.yb), None)
         with torch.no_grad():
             numbers = [each for each in leaves_in(engine.router.tested(batch).verdict.axes) if isinstance(each, Added)]

@@ -32,7 +32,7 @@ from fastai_accum.utils.trials import EqualNoise
 
 
 class TokenSizing(Sizing):
-    "As many uncut samples at a time as make `tokens` positions."
+    "Takes as many samples at a time as make `tokens` positions with all their padding."
 
     def __init__(self, tokens: int) -> None:
         super().__init__(2)
@@ -60,7 +60,7 @@ class Trimming(Grouping):
         return bool(self.engine.learn.training)
 
     def pieces(self, batch: Batch, size: int, verdict: Verdict, keeps_targets: bool) -> list[Batch]:
-        "The longest come first, so that running out of memory comes early."
+        "Return the micro-batches. The longest come first, so that running out of memory comes early."
         if not self.engine.learn.training or not batch.yb:
             return cut_rows(batch, size)
         sequences = Sequences(batch)
@@ -109,24 +109,18 @@ class Trimming(Grouping):
         ignored = [*([DEFAULT_IGNORE_INDEX, self.pad_idx] if own is None else [own]), self.engine.ignored_target]
         spans = [list(sample) for sample in sequences.spans(self.pad_idx, ignored)]
         for (index, length), side in product(enumerate(sequences.lengths), ("trailing", "leading")):
-            key, trailing = (
-                (sequences.form, index, side, keeps_targets),
-                (sequences.form, index, "trailing", keeps_targets),
-            )
+            key, trailing = ((sequences.form, index, each, keeps_targets) for each in (side, "trailing"))
             padded = [(0, each[index][1]) if side == "leading" else (each[index][0], length) for each in spans]
-            # Those with the most content tell most.
             rows = sorted(
                 (row for row, each in enumerate(spans) if each[index] != padded[row]),
                 key=lambda row: -count_positions(tuple(spans[row])),
             )
             if rows and key not in self.is_safe:
-                rows, short = (
-                    rows[len(rows) // 2 :][:1] * (1 + self.engine.router.has_norms),
-                    tuple(spans[rows[len(rows) // 2]]),
-                )
-                long = (*short[:index], padded[rows[0]], *short[index + 1 :])
+                row = rows[len(rows) // 2]  # one of middling length has both content and padding to show
+                short, some = tuple(spans[row]), batch.take([row] * (1 + self.engine.router.has_norms))
+                long = (*short[:index], padded[row], *short[index + 1 :])
                 self.is_safe[key] = self.is_safe.get(trailing, True) and self._is_same(
-                    batch.take(rows), sequences, index, short, long, keeps_targets
+                    some, sequences, index, short, long, keeps_targets
                 )
                 if not self.is_safe[key] and side == "trailing" and not any(self.is_safe.values()):
                     self._set_aside("its output or its loss depends on the padding")
@@ -142,11 +136,8 @@ class Trimming(Grouping):
             (pred, layers), (long_pred, long_layers) = (
                 self._outputs(sequences.cut(some, each), keeps_targets) for each in (short, long)
             )
-            pairs, lowered, skipped = (
-                list(zip(pred, long_pred, strict=True)),
-                autocast_dtype(self.engine.device),
-                short[index][0] - long[index][0],
-            )
+            pairs = list(zip(pred, long_pred, strict=True))
+            lowered, skipped = autocast_dtype(self.engine.device), short[index][0] - long[index][0]
             dims = [
                 (place, dim)
                 for place, (a, b) in enumerate(pairs)
@@ -155,16 +146,15 @@ class Trimming(Grouping):
             ]
             is_same = all(agree(a, b, lowered) for a, b in pairs if a.shape == b.shape)
             for a, b in zip(layers, long_layers, strict=False):
-                if a.shape[1:] == b.shape[1:] and len(a) != len(
-                    b
-                ):  # a layer may compute in float32, whatever it returns
+                if a.shape[1:] == b.shape[1:] and len(a) != len(b):
+                    # A layer may compute in float32, whatever it returns.
                     is_same &= agree(a, b[skipped:][: len(a)], lowered, torch.float32)
             sequences.cut_dims.update(dict.fromkeys(dims if is_same else (), index))
             return is_same
         return False
 
     def _outputs(self, batch: Batch, keeps_targets: bool) -> tuple[list[Tensor], list[Tensor]]:
-        "Return the prediction's tensors and any stock loss, and a few features of each layer's output, without dropout."
+        "Return the prediction's tensors with any stock loss, and a few features of each layer's output."
         engine, layers = self.engine, list[Tensor]()
 
         def note(layer: nn.Module, inputs: Any, output: Any) -> None:
