@@ -6,10 +6,9 @@ network and random data. Below 1e-9 is exact, and shown in bold.
 
 The bare loop divides each loss by the number of micro-batches. Lightning has `accumulate_grad_batches`. The Trainer has
 `gradient_accumulation_steps`, and for tokens a `compute_loss_func` that divides by its `num_items_in_batch`. Ours have
-`AccumulateBatchNorm(exact=True)` where there is BatchNorm. A peer's user can mend some rows by hand, such as by
+nothing added. A peer's user can mend some rows by hand, such as by
 multiplying a summed loss back.
 The last two rows are Hugging Face's `CLIPModel` and Mixtral, both tiny, with their own losses.
-`AccumulateGradients` warns of the last three, and names `MicroBatch`.
 """
 
 import copy
@@ -25,8 +24,6 @@ from models import ContrastiveModel, Experts, own_loss
 from peers import OURS, PEERS, Job, stock_fastai
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
-
-from fastai_accum import AccumulateBatchNorm
 
 
 def token_loss(pred: Tensor, y: Tensor, **options: Any) -> Tensor:
@@ -80,10 +77,7 @@ def row(name: str, job: Job) -> list[str]:
         error = float((change(tool, job) - reference).norm() / reference.norm())
         return f"**{error:.0e}**" if error < 1e-9 else "NaN" if math.isnan(error) else f"{error:.0e}"
 
-    def extras() -> list[Any]:
-        return [AccumulateBatchNorm(exact=True)] * (name == "BatchNorm")
-
-    ours = [cell(partial(tool, extras=extras), stock_fastai) for tool in OURS.values()]
+    ours = [cell(tool, stock_fastai) for tool in OURS.values()]
     return [name, *(cell(tool, tool) for tool in PEERS.values()), *ours]
 
 

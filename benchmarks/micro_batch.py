@@ -1,52 +1,83 @@
-"""The two routes
+"""What a loss of your own costs
 
-Time is for two epochs, against the one-pass route with `F.cross_entropy` or the model's own loss: the small
-CNN on 1,024 images in windows of 64 at micro-batch 8, and a GPT-2 of 3 layers of 192 with a vocabulary of 4,000 on 64
-texts of 64 tokens in windows of 16 at micro-batch 2.
+A ViT of 4 blocks of width 192 on 32×32 images in patches of 4, with a batch of 64 at micro-batch 8, under `MicroBatch`.
+Time is against a bare loop that adds up the same loss over the micro-batches, which for the last two is not the large
+batch's update. The tools take 12 turns of one update; a ratio is the median over the turns after the first, with its
+quartiles. Forward passes are the samples that the model has seen in a fit of 20 updates of a small MLP, over those
+trained on.
+
+The second table gives the cost of the model's test, in updates: the samples that went through the ViT in a fit's
+tests, with a forward pass counted as a third of an update's work and a backward pass as two thirds.
 """
 
+import copy
+from collections import Counter
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from common import interleaved, loader, quiet_learner, ratio, table
-from models import noise_images, small_cnn
-from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
+from common import loader, quiet_learner, table
+from models import mlp, noise_images
+from peers import Job, bare_loop, quartiles, splitting, taking_turns
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
 
-from fastai_accum import MicroBatch
+from fastai_accum import AccumulateGradients, MicroBatch
+from fastai_accum.utils.trials import IN_TRIAL
 
-
-class OwnLoss(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gpt = GPT2LMHeadModel(GPT2Config(vocab_size=4000, n_embd=192, n_layer=3, n_head=4))
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.gpt(ids, labels=ids, use_cache=False).loss
+LOG: list[float] = []
 
 
-def each(pred: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(pred, y, reduction="none")
+def two_terms_and_a_log(pred: Tensor, y: Tensor) -> Tensor:
+    loss = F.cross_entropy(pred, y, ignore_index=0) + 0.1 * pred.square().mean()
+    LOG.append(loss.item())
+    return loss
 
 
-def times() -> str:
-    images, ids = loader(noise_images(1024), 64), torch.randint(4000, (64, 64))
-    cnn = {
-        "": F.cross_entropy,
-        "one-pass, proved: a masked mean": lambda pred, y: (each(pred, y) * (y > 0)).sum() / (y > 0).sum(),
-        "one-pass, checked: a sum by `einsum`": lambda pred, y: torch.einsum("n->", each(pred, y)) / 64,
-        "general: the root of the loss": lambda pred, y: F.cross_entropy(pred, y).sqrt(),
-    }
-    gpt = {"": lambda loss, _: loss, "general: the root of the loss": lambda loss, _: loss.sqrt()}
-    jobs = [("small CNN", small_cnn, images, 8, cnn), ("GPT-2", OwnLoss, loader((ids, ids), 16), 2, gpt)]
-    rows = []
-    for name, model, dl, size, losses in jobs:
-        learners = {route: quiet_learner(model(), dl, loss, [MicroBatch(size)]) for route, loss in losses.items()}
-        seconds = interleaved({route: partial(learn.fit, 2) for route, learn in learners.items()}, 5)
-        rows += [[name, route, ratio(seconds[route], seconds[""])] for route in losses if route]
-    return table(["model", "route", "time"], rows)
+LOSSES = {
+    "`F.cross_entropy`": F.cross_entropy,
+    "two terms, and it logs": two_terms_and_a_log,
+    "the root of a mean": lambda pred, y: F.cross_entropy(pred, y).sqrt(),
+    "contrastive": lambda pred, y: F.cross_entropy(pred @ pred.flip(1).T, torch.arange(len(y), device=y.device)),
+}
+
+
+def vit() -> nn.Module:
+    return VisionTransformer(32, 4, num_classes=10, embed_dim=192, depth=4, num_heads=3)
+
+
+def forward_passes(loss: Any) -> str:
+    learn, rows = quiet_learner(mlp(), loader(noise_images(20 * 64), 64), loss, [MicroBatch(8)]), Counter()
+    learn.model.register_forward_pre_hook(lambda _, xb: rows.update(seen=0 if IN_TRIAL.get() else len(xb[0])))
+    learn.fit(1)
+    return f"{rows['seen'] / (20 * 64):.2f}"
+
+
+def losses() -> str:
+    items, model, rows = list(zip(*noise_images(12 * 64, (3, 32, 32)), strict=True)), vit(), []
+    for name, loss in LOSSES.items():
+        tools = {"bare": bare_loop, "ours": splitting}
+        job = Job(items, loss, 8, 64)
+        seconds = taking_turns({key: partial(tool, job, copy.deepcopy(model)) for key, tool in tools.items()})
+        rows.append([name, forward_passes(loss), quartiles(seconds["ours"], seconds["bare"])])
+    return table(["loss", "forward passes", "time against the bare loop"], rows)
+
+
+def tests(bs: int, callback: Any) -> list[str]:
+    def note(_: nn.Module, xb: Any) -> None:
+        if IN_TRIAL.get():
+            work.update(thirds=len(xb[0]) * (3 if torch.is_grad_enabled() else 1))
+
+    learn, cells = quiet_learner(vit(), loader(noise_images(64, (3, 32, 32)), bs), F.cross_entropy, [callback]), []
+    learn.model.register_forward_pre_hook(note)
+    for _ in range(2):
+        work: Counter[str] = Counter()
+        learn.fit(1)
+        cells.append(f"{work['thirds'] / 3 / 64:.2f}")
+    return cells
 
 
 def run() -> list[str]:
-    return [times()]
+    rows = [["`MicroBatch`", *tests(64, MicroBatch(8))], ["`AccumulateGradients`", *tests(8, AccumulateGradients(64))]]
+    return [losses(), table(["tests of the model", "a learner's first fit", "a later one"], rows)]

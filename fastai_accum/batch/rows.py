@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -149,7 +150,8 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
     "Return one batch with the samples of all the `batches`, or raise `RaggedError`."
     first, samples = batches[0], sum(batch.samples for batch in batches)
     # In a small batch, an unaligned or a shared part may look like the samples' own by chance.
-    axes = max(batches, key=lambda batch: (first_unaligned(batch.axes) is not None, batch.samples)).axes
+    odd = [batch for batch in batches if not batch.is_plain and first_unaligned(batch.axes)]
+    axes = max(odd or batches, key=attrgetter("samples")).axes
     xb, yb = join([(batch.xb, batch.yb) for batch in batches], axes)
     prepared = join([batch.data[2] for batch in batches], map_leaves(lambda _: Axis(0), first.data[2]))
     joined = first.with_data((xb, yb, prepared), samples)

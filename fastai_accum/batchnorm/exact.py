@@ -140,9 +140,11 @@ class ExactStatistics(WindowStatistics):
         # A gradient that is a view of a larger buffer would free nothing, and its owner counts on it.
         views = {each for each, zero in zeros.items() if zero.untyped_storage().nbytes() > zero.nbytes}
         own = [
-            each for each in self.module.parameters() if each.requires_grad and each.grad is None and each not in views
+            each
+            for each in self.module.parameters()
+            if each.requires_grad and each.grad is None and id(each) not in views
         ]
-        note_freed(zeros.pop(each) for each in own if each in zeros)
+        note_freed(zeros.pop(id(each)) for each in own if id(each) in zeros)
         rows = 2 * pieces * bytes_in(buffer for layer in self.layers for buffer in layer.buffers())
         left = 0.95 * (self.engine.splitter.sizing.room() or 0) - _scratch(program) - rows
         return max(program.saved_bytes, left) + bytes_in(own)

@@ -53,7 +53,8 @@ class SummedLoss:
         self.router, self.engine, self.learn, self.passes = router, router.engine, router.learn, passes
         count = pieces * router.replicas.count
         self._tally: Any = ReadCounts(router, count) if router.records_loss else OneCount(router, count)
-        self._pieces, self._autocast = pieces, autocast_dtype(self.engine.device)
+        self._device = self.engine.device
+        self._pieces, self._autocast = pieces, autocast_dtype(self._device)
         self._done: list[_Done] = []
         self._held: list[Any] = []  # every piece's output, where BatchNorm needs all their gradients at once
         self._counts: list[list[Tensor | None]] = []  # of the numbers that the model returns
@@ -119,7 +120,7 @@ class SummedLoss:
         "Take one piece forward and, unless that must wait, backward."
         learn, passes, index = self.learn, self.passes, len(self._done)
         show(learn, piece, pred=None, loss_grad=None)
-        resume_autocast(self.engine.device, self._autocast)
+        resume_autocast(self._device, self._autocast)
         start = passes.snapshot() if self._tally.is_recorded and self._tally.may_repeat and not self._held else None
         output = self._finished(self._held[index] if self._held else passes.first_run(index, piece))
         with torch.enable_grad():  # in validation too, only a graph tells what the loss divides by
@@ -130,7 +131,7 @@ class SummedLoss:
             del output
             loss = self._take_loss(piece, recorded.recording if recorded else nullcontext())
             again = self._for_later(index, piece, recorded, start, held, loss)
-            with autocasts({self.engine.device.type: self._autocast}) if recorded else nullcontext():
+            with autocasts({self._device.type: self._autocast}) if recorded else nullcontext():
                 weight = (
                     self._tally.weight_from(recorded, loss, piece, given)
                     if recorded
@@ -187,7 +188,7 @@ class SummedLoss:
         def again(ratios: list[float]) -> list[Tensor]:
             if start:
                 start.restore()
-            with autocasts({self.engine.device.type: self._autocast}):
+            with autocasts({self._device.type: self._autocast}):
                 output = held if start is None else finished_if_needed(self.passes, self.passes.run(index, piece))
                 return recorded.weighed(tensors_in((output, piece.data)), ratios, wanted)
 
@@ -197,7 +198,7 @@ class SummedLoss:
         "Raise unless one weight for each piece suits all the terms of the model's own loss."
         several = [own for own in zip(*self._counts, strict=False) if own[0] is not None and len(own[0]) > 1]
         for own in several if self.router.is_exact else ():
-            everyones = self.router.replicas.exchange_tensors(list(own), self.engine.device)
+            everyones = self.router.replicas.exchange_tensors(list(own), self._device)
             if not are_proportional(list(chain(*everyones))):
                 raise CannotSplit("its loss has terms that divide by different counts")
 
@@ -236,7 +237,7 @@ class SummedLoss:
 
     def _show(self, shown: dict[str, Tensor]) -> None:
         replicas, like = self.router.replicas, self._done[-1].shown["loss"] if self._done else torch.zeros(())
-        parts = replicas.exchange_tensors(shown.pop("loss", like * 0), self.engine.device)
+        parts = replicas.exchange_tensors(shown.pop("loss", like * 0), self._device)
         self.learn.loss = self.learn.loss_grad = total(parts).to(like.dtype)
         getattr(self.learn.loss_func, "__dict__", {}).update(shown if replicas.count == 1 else {})
 

@@ -23,6 +23,7 @@ from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.fastai_private import split_batch
 from fastai_accum.utils.messages import plural
 from fastai_accum.utils.nests import tensors_in
+from fastai_accum.utils.trials import SMALL
 
 if TYPE_CHECKING:
     from fastai_accum.core.engine import Engine
@@ -169,7 +170,7 @@ class GatheredUpdates(Updates):
     def _amount_in(self, batch: Batch, told: int | None) -> float:
         if self.unit == "n_tokens":
             return float(
-                labelled(batch.yb[:1], ignored=self.engine.ignored_target) or 0
+                labelled(batch.yb[:1], ignored=self.engine.ignored_target)
                 if tensors_in(batch.yb)[0].dtype == torch.int64
                 else (tensors_in(batch.yb)[0] != self.engine.ignored_target).sum()
             )
@@ -234,7 +235,8 @@ class GatheredUpdates(Updates):
                 return None, "the batches do not have one row for each sample"
         if failure.name:
             return None, "the batches differ in shape"
-        batches[:] = map(whole.take, slices([each.samples for each in batches]))  # views, which let the loader's go
+        if whole.nbytes > SMALL:  # views let the loader's own batches go
+            batches[:] = map(whole.take, slices([each.samples for each in batches]))
         router.look_at_code(whole)
         if self.engine.processes.is_sharded or router.is_watched:
             return whole, ""

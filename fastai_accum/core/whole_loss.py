@@ -188,10 +188,9 @@ class WholeLoss:
     def _end_backward(self) -> None:
         self._around_backward.close()
         if self._sums:
-            # Each process that has samples holds the whole gradient of the loss's own weights, and `joined_output` has
-            # made its part of the model's count as often.
-            working = sum(self.router.replicas.exchange(not self.router.is_spare))
-            self.router.conclude(self._sums, (not self.router.is_spare) / working)
+            # Every process holds the whole gradient of the loss's own weights, and `joined_output` has made its part of
+            # the model's count as often. So the mean over the processes is right.
+            self.router.conclude(self._sums, 1 / self.router.replicas.count)
         self.engine.splitter.spare.give_back()
         recording, call, self._recording, self._call = self._recording, self._call, None, None
         if recording and call and call.gradients:

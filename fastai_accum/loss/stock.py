@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -30,6 +30,7 @@ ROW_LOSSES = _functions(
 )  # fmt: skip
 TORCH_LOSSES = CLASS_LOSSES | ELEMENT_LOSSES | ROW_LOSSES
 DEFAULT_IGNORE_INDEX = -100
+_signature = cache(inspect.signature)
 
 
 def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
@@ -73,7 +74,7 @@ def loss_setting(loss: Any, name: str) -> Any:
     if name in keywords:
         return keywords[name]
     if inspect.isfunction(inner) and inner in TORCH_LOSSES:
-        return getattr(inspect.signature(inner).parameters.get(name), "default", None)
+        return getattr(_signature(inner).parameters.get(name), "default", None)
     return getattr(inner, name, None)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count, islice
 from operator import itemgetter
 from typing import Any, TypeAlias, cast
@@ -53,7 +53,7 @@ class Verdict:
     changes_inputs: bool = False
     is_random: bool = False
 
-    @property
+    @cached_property
     def has_numbers(self) -> bool:
         "Whether the module returns a number that adds up over the samples, such as its own loss."
         return any(isinstance(axis, Added) for axis in leaves_in(self.axes))

@@ -1,7 +1,7 @@
 """One call of a module, run a piece at a time and seen by autograd as one operation"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -86,6 +86,9 @@ class Shared(NamedTuple):
     spare: Spare
     compares: bool  # whether a second run is to be compared with the first
     watcher: Watcher
+    paused: Callable[..., Any] = lambda call, *args: call(
+        *args
+    )  # it makes a call in which nothing is split, not even by a checkpoint
 
 
 def _with_inputs(piece: Batch, tensors: Iterable[Tensor]) -> Batch:
@@ -185,7 +188,12 @@ class SplitCall:
     def _go_backward(self, sums: GradientSums, piece: Batch, output: Any, needs: list[bool], seeds: Any) -> None:
         outputs, gradients = self._pairs(output, needs, seeds)
         with autocasts(dict.fromkeys(self._autocasts)):
-            sums.add(partial(torch.autograd.backward, as_edges(outputs), gradients) if outputs else noop, piece.samples)
+            sums.add(
+                partial(self._shared.paused, torch.autograd.backward, as_edges(outputs), gradients)
+                if outputs
+                else noop,
+                piece.samples,
+            )
 
     def backward(self, inputs: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         "Return the gradients of the `inputs` and of the weights, given the true `gradients` of the outputs."

@@ -33,12 +33,13 @@ from fastai_accum.utils.snapshot import Snapshot, leaving_no_trace
 from fastai_accum.utils.torch_private import (
     BatchNorm,
     DisableTorchFunction,
+    StopRecomputation,
     all_modules,
     all_parameters,
     output_hooks,
     version,
 )
-from fastai_accum.utils.trials import is_due
+from fastai_accum.utils.trials import is_due, own_graph
 
 
 class Obstacle(CannotSplit):
@@ -103,7 +104,8 @@ class Splitter:
         test = (
             partial(examine, module, call, inputs, cut, size) if cut else partial(examine_whole, module, call, inputs)
         )
-        return tested(module, (form, cut is cut_rows, self.norms.describe()), partial(test, self.norms))
+        with own_graph():  # a checkpoint around this call will recompute it without the test
+            return tested(module, (form, cut is cut_rows, self.norms.describe()), partial(test, self.norms))
 
     def obstacle(self, module: nn.Module, verdict: Verdict, has_readers: bool) -> str | None:
         "Return why `module` must not be split. With `has_readers`, other code may use all that it leaves behind."
@@ -146,7 +148,9 @@ class Splitter:
         "Make a split call, and return each piece's output. If that fails, the module is put back as it was."
         self._calls += 1
         compares = device_of(passes.module).type == "cpu" or is_due(self._calls)
-        call = SplitCall(passes, Shared(self.spare, compares, self.watcher if is_whole_model else Watcher()), guess)
+        call = SplitCall(
+            passes, Shared(self.spare, compares, self.watcher if is_whole_model else Watcher(), self.paused), guess
+        )
         largest = max(passes.pieces, key=attrgetter("samples"))
         self.sizing.begin_pass()
         try:
@@ -166,12 +170,12 @@ class Splitter:
         weights = [each for each in all_parameters(module) if each.requires_grad]
         xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
         sums = GradientSums(weights, self.spare, 1, Watcher())
-        with leaving_no_trace(module), sums.collecting():
+        with leaving_no_trace(module), sums.collecting(), own_graph(saves_tensors=True):
             for layer in batchnorm_layers(module).values() if piece.samples == 1 else ():
                 layer.training = False  # it cannot take a single row
             torch.clear_autocast_cache()
             with may_fail():  # the real pass will raise any error of the user's
-                stand_in_loss(self.paused(call, xb)).backward()
+                self.paused(lambda: stand_in_loss(call(xb)).backward())
             torch.clear_autocast_cache()
             sums.start_again()
         self.spare.take_back(sums.take())
@@ -209,7 +213,7 @@ class Splitter:
             try:
                 return [split(size)]
             except Exception as error:
-                if isinstance(error, Refusal):
+                if isinstance(error, Refusal | StopRecomputation):
                     raise
                 if not is_out_of_memory(error):  # an error of the user's comes again, from the whole batch
                     self.keep_whole(module, error)

@@ -55,10 +55,10 @@ class Spare:
 
     def __init__(self) -> None:
         self.weights: Callable[[], Iterable[Tensor]] = tuple  # all that may lend theirs
-        self.zeros: dict[Tensor, Tensor] = {}
+        self.zeros: dict[int, Tensor] = {}  # by the weight's id, since hashing a tensor is a Python call
         self._lent: list[Tensor] | None = None
 
-    def collect(self) -> dict[Tensor, Tensor]:
+    def collect(self) -> dict[int, Tensor]:
         "Take away every gradient that is zero, unless that has been done, and return those that are still to be had."
         if self._lent is None:
             held = [
@@ -74,20 +74,20 @@ class Spare:
             )
             is_zero = not parts or not torch.stack([each.to(parts[0].device) for each in lengths_of(parts)]).any()
             self._lent = held * is_zero
-            self.zeros = dict(zip(self._lent, gradients, strict=False))
+            self.zeros = dict(zip(map(id, self._lent), gradients, strict=False))
             for weight in self._lent:
                 weight.grad = None
         return self.zeros
 
     def take_back(self, zeros: dict[Tensor, Tensor | None]) -> None:
         "Keep those of the `zeros` that were lent, since no real gradient has been added to them."
-        self.zeros |= {weight: own for weight in self._lent or () if (own := zeros.get(weight)) is not None}
+        self.zeros |= {id(weight): own for weight in self._lent or () if (own := zeros.get(weight)) is not None}
 
     def give_back(self) -> None:
         "Give zeros to the weights that have got no gradient since. fastai's step moves those, and skips any with None."
         for weight in self._lent or ():
             if weight.grad is None:
-                weight.grad = self.zeros[weight] if weight in self.zeros else torch.zeros_like(weight)
+                weight.grad = self.zeros[id(weight)] if id(weight) in self.zeros else torch.zeros_like(weight)
         self.zeros, self._lent = {}, None
 
 
@@ -111,7 +111,9 @@ class GradientSums:
         self.weights, self._hooks, self._watcher = weights, _hook_registries(weights), watcher
         # A hook must not be called for a weight that no piece has used, so there None must stay None.
         zeros = spare.collect()
-        self.sums = [None if hooks else zeros.pop(each, None) for each, hooks in zip(weights, self._hooks, strict=True)]
+        self.sums = [
+            None if hooks else zeros.pop(id(each), None) for each, hooks in zip(weights, self._hooks, strict=True)
+        ]
         self._halves = HalfSums(weights, passes)
         watcher.begin()
 
@@ -155,7 +157,8 @@ class GradientSums:
 
     def hand_over(self) -> None:
         "Add the sums to `.grad`, and call each hook once, as one backward pass would."
-        for (weight, own), hooks in zip(self.take().items(), self._hooks, strict=True):
+        sums, self.sums = self.sums, []
+        for weight, own, hooks in zip(self.weights, sums, self._hooks, strict=True):
             if own is not None and weight.requires_grad and (hooks or weight.grad is not None):
                 torch.autograd.backward(weight, own)
             elif own is not None and weight.requires_grad:

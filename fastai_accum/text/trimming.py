@@ -26,7 +26,7 @@ from fastai_accum.utils.deferred import glimpse
 from fastai_accum.utils.devices import autocast_dtype
 from fastai_accum.utils.errors import Refusal, may_fail
 from fastai_accum.utils.nests import leaves_in, map_tensors, tensors_in
-from fastai_accum.utils.tolerances import agree
+from fastai_accum.utils.tolerances import agree, rounds_to
 from fastai_accum.utils.torch_private import registries
 from fastai_accum.utils.trials import EqualNoise
 
@@ -137,7 +137,8 @@ class Trimming(Grouping):
                 self._outputs(sequences.cut(some, each), keeps_targets) for each in (short, long)
             )
             pairs = list(zip(pred, long_pred, strict=True))
-            lowered, skipped = autocast_dtype(self.engine.device), short[index][0] - long[index][0]
+            lowered = autocast_dtype(self.engine.device) or rounds_to(self.engine.learn.model)
+            skipped = short[index][0] - long[index][0]
             dims = [
                 (place, dim)
                 for place, (a, b) in enumerate(pairs)

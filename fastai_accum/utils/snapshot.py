@@ -31,6 +31,7 @@ from fastai_accum.utils.torch_private import (
     DisableTorchFunction,
     all_modules,
     buffers_of,
+    parameter_spaces,
     registries,
     spaces_of,
     version,
@@ -222,9 +223,12 @@ class Snapshot:
         modules = [module for module in everyones if not isinstance(module, nn.modules.lazy.LazyModuleMixin)]
         self._spaces = [(module, space, dict(space)) for module, space in spaces_of(modules)]
         close = modules if closely is None else [module for module in modules if module in closely]
-        own = [registries(module)[0] for module in close if module not in WITH_GATHERED_PARAMETERS]
+        gathered = set(WITH_GATHERED_PARAMETERS)
+        own = parameter_spaces([module for module in close if module not in gathered])
         # A quantised weight hands some of its own attributes to its layer, which must not be left without both.
         special = [each for held in own for each in held.values() if type(each) not in _ATOMS and not is_lazy(each)]
+        # `torch.func.functional_call` takes its weights away again before the backward pass.
+        own = parameter_spaces([module for module in modules if module not in gathered])
         self._parameters = [(each, dict(each)) for each in (*own, *map(vars, special)) if isinstance(each, dict)]
         kept = [_keep_container(None, each if isinstance(each, list) else vars(each)) for each in arguments]
         with DisableTorchFunction():
@@ -278,7 +282,9 @@ class Snapshot:
 
 def _keep_closely(module: nn.Module) -> Iterator[_Kept | None]:
     for name, value in vars(module).items():
-        if type(value) not in _ATOMS and name not in MODULE_MACHINERY and name != "_buffers" and not callable(value):
+        # FSDP keeps its own state under a name with two underscores.
+        is_own = name not in MODULE_MACHINERY and name != "_buffers" and not name.startswith("__")
+        if type(value) not in _ATOMS and is_own and not callable(value):
             yield from _keep_value((module, name), value)
     for name, parameter in registries(module)[0].items() if module in WITH_MOVING_PARAMETERS else ():
         yield None if parameter is None else _keep_tensor((module, name), parameter)

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from fastcore.basics import noop
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -20,6 +21,8 @@ tree_leaves, tree_map_only = torch.utils._pytree.tree_leaves, torch.utils._pytre
 DisableTorchFunction = torch._C.DisableTorchFunction
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 multiply_all, zero_all = torch._foreach_mul_, torch._foreach_zero_
+# A checkpoint raises this through the model, once it has recomputed all that it needs.
+StopRecomputation = torch.utils.checkpoint._StopRecomputationError
 next_graph_number = torch._C._autograd._get_sequence_nr
 backward_pass_id = torch._C._current_graph_task_id  # -1 outside any
 backward_fills_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # False within `autograd.grad`
@@ -298,6 +301,11 @@ def spaces_of(modules: list[nn.Module]) -> list[tuple[nn.Module, dict[Any, Any]]
         for space in (vars(each), each._buffers, each._forward_pre_hooks, each._forward_hooks)
         if isinstance(space, dict)
     ]
+
+
+def parameter_spaces(modules: list[nn.Module]) -> list[dict[str, Any]]:
+    "Return the dictionaries in which the `modules` keep their own parameters."
+    return [each._parameters for each in modules]
 
 
 def buffers_of(modules: list[nn.Module]) -> list[tuple[tuple[nn.Module, str], Tensor]]:

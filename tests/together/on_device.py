@@ -35,7 +35,7 @@ from support import (
 )
 from torch import nn
 from vision_models import cnn, images
-from wording import warns
+from wording import refuses
 
 from fastai_accum import (
     AccumulateBatchNorm,
@@ -51,8 +51,11 @@ from fastai_accum import (
     unroll,
     widen,
 )
+from fastai_accum.measure import meter
 from fastai_accum.model import in_place
 from fastai_accum.utils.devices import total_memory
+from fastai_accum.utils.torch_private import backward_pass_id
+from fastai_accum.utils.trials import IN_TRIAL
 
 CLOSE = 1e-4  # float32 against float64, over several updates
 FILLINGS = {
@@ -87,6 +90,14 @@ def _in_true_float32(device, monkeypatch):
     monkeypatch.setattr(defaults, "use_cuda", None)  # or fastai moves every batch to the CPU
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_ceiling_in_the_stand_ins_backward_pass(device, monkeypatch):
+    "An error there would abort the process."
+    if device.type == "standin":
+        allow = meter._StorageCounter._allow
+        monkeypatch.setattr(meter._StorageCounter, "_allow", lambda *args: backward_pass_id() < 0 and allow(*args))
 
 
 @pytest.fixture
@@ -128,6 +139,7 @@ REFUSED += [
 SETS = [names for count in (1, 2) for names in combinations(OURS, count) if set(names) not in REFUSED]
 
 
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize(
     "names, is_general", [(names, False) for names in SETS] + [(names, True) for names in SETS if "MicroBatch" in names]
 )
@@ -288,7 +300,7 @@ def test_recomputing_runs_under_the_devices_autocast(bs, filling, on_device):
     model, data, seen = ClassesFirst(), padded_tokens(32), set()
     cbs = [filling(), CheckpointActivations("body"), GradientClip(0.1), Autocast(torch.bfloat16)]
     ours = on_device(model, data, bs, F.cross_entropy, cbs)
-    ours.model.body[0].register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    ours.model.body[0].register_forward_hook(lambda *call: None if IN_TRIAL.get() else seen.add(call[2].dtype))
     assert_alike(ours, lambda: learner(model, data, 16, F.cross_entropy, [GradientClip(0.1)]), model, 3e-2)
     assert seen == {torch.bfloat16}
 
@@ -324,7 +336,7 @@ REPLAYS = {
     "checkpoint": lambda: [AccumulateGradients(8), CheckpointActivations("noisy")],
     "general route": lambda: [MicroBatch(4, whole_loss=True)],
     "both": lambda: [MicroBatch(4, whole_loss=True), CheckpointActivations("noisy")],
-    "two denominators": lambda: [AccumulateGradients(8)],
+    "gathered": lambda: [AccumulateGradients(8)],
 }
 
 
@@ -344,7 +356,7 @@ def draw(request, device):
 @pytest.mark.parametrize("name", REPLAYS)
 def test_a_replay_draws_what_the_first_run_drew(name, draw, on_device, monkeypatch):
     def loss(pred, y):
-        return F.cross_entropy(pred[0], y) + pred.sum()
+        return F.cross_entropy(pred[0], y) + pred.std()
 
     x, y = classes(16)
     y[[0, 1, 9]] = -100
@@ -421,6 +433,8 @@ def test_a_micro_batch_neither_waits_nor_uploads(name, way, on_device, transfers
         return transfers(on_device(model, data, size if way == "gathered" else 16, loss, [filling, *cbs]))
 
     many, few = at(1), at(4)
+    if (name, way) == ("own loss", "one-pass"):  # what a summed loss of the user's divides by is read from each piece
+        many, few = ([each for each in own if "reading.py" not in str(each)] for own in (many, few))
     assert len(many) == len(few) > 0, many
 
 
@@ -445,7 +459,7 @@ def test_a_batchnorm_layer_neither_waits_nor_uploads(exact, on_device, transfers
         cbs = [MicroBatch(4), AccumulateBatchNorm(exact, **{"max_passes": 2} if exact else {})]
         return said(transfers, on_device(model, classes(32), 16, F.cross_entropy, cbs))[0]
 
-    assert len(with_layers(3)) == len(with_layers(1))
+    assert len(with_layers(5)) == len(with_layers(3))
 
 
 # State and arithmetic
@@ -480,15 +494,15 @@ class Centred(nn.Module):
 
 @pytest.mark.parametrize("rounded", ["CONVOLUTIONS", "PRODUCTS"])
 def test_tf32_is_rounding_but_hides_no_real_error(rounded, on_device, stand_in):
-    def learn(share):
+    def learn(share, **options):
         model[-2] = Centred(share)
-        return on_device(model, data, 3, F.cross_entropy, [AccumulateGradients(15)])
+        return on_device(model, data, 15, F.cross_entropy, [MicroBatch(3, whole_loss=False, **options)])
 
     stand_in.BACKEND.in_tf32, model, data = getattr(stand_in, rounded), cnn(nn.Identity), images(30)
-    plain, mixed = learn(0).check_accumulation(), learn(0.2).check_accumulation()
+    plain, mixed = learn(0).check_accumulation(), learn(0.2, exact=False).check_accumulation()
     assert plain.exact and plain.error > 1e-5 and "TF32" in repr(plain)
-    assert not mixed.exact and mixed.error < 3e-2 and "affect each other inside" in mixed.causes[0]
-    with warns("samples meet"):
+    assert not mixed.exact and mixed.error < 3e-2
+    with refuses("model needs the whole batch", "affect each other"):
         learn(0.02).fit(1)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 from real_models import WINDOW
-from support import EXACT
+from support import EXACT, said
 from test_batches import graphs, time_first
 from wording import refuses
 
@@ -26,10 +26,9 @@ def split_graphs(batch, size):
     "make, split",
     [*((lambda n=n: time_first(n), split_in_time) for n in (11, WINDOW, 2 * WINDOW)), (graphs, split_graphs)],
 )
-def test_another_layout_is_refused_and_split_takes_it(make, split, whole_loss):
+def test_another_layout_is_exact_and_split_takes_it(make, split, whole_loss):
     setup = make()
-    with refuses("unknown layout"):
-        setup.trained(WINDOW, MicroBatch(3, whole_loss=whole_loss))
+    assert said(setup.error, WINDOW, MicroBatch(3, whole_loss=whole_loss))[0][0] < EXACT
     assert setup.error(WINDOW, MicroBatch(3, split=split, whole_loss=whole_loss))[0] < EXACT
     assert setup.learner(WINDOW, MicroBatch(3, split=split, whole_loss=whole_loss)).check_accumulation().exact
 

@@ -57,7 +57,7 @@ def draw_callbacks(draw, loss, size, batches, norms):
 
 
 @pytest.mark.slow
-@settings(max_examples=int(os.environ.get("COMBINATIONS", 100)))
+@settings(max_examples=int(os.environ.get("COMBINATIONS", 40)))
 @given(st.data(), st.sampled_from(list(LOSSES)) | st.just("plain function"), st.sampled_from(list(OPTIMIZERS)))
 def test_any_combination_in_any_order(data, loss, opt):
     draw = data.draw

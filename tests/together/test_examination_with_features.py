@@ -29,7 +29,7 @@ def test_rounding_is_not_taken_for_mixing(dtype):
     model = resnet18(num_classes=3, norm_layer=lambda channels: nn.GroupNorm(4, channels)).to(dtype)
     data = torch.randn(8, 3, 32, 32).to(dtype), torch.arange(8) % 3
     check = learner(model, data, 8, F.cross_entropy, [MicroBatch(4)]).check_accumulation()
-    assert check.route.startswith("Each micro-batch runs once, since the loss is made of sums")
+    assert check.route.startswith("Each micro-batch goes through the model and the loss")
 
 
 def test_a_model_that_takes_its_own_gradient_stays_on_one_pass():
@@ -39,7 +39,7 @@ def test_a_model_that_takes_its_own_gradient_stays_on_one_pass():
             return torch.autograd.grad(m.body(x).sum(), x, create_graph=True)[0]
 
     check = setup_of(Wired(forward, body=mlp())).learner(WINDOW, MicroBatch(3)).check_accumulation()
-    assert check.exact and "runs once" in check.route
+    assert check.exact and "Each micro-batch goes through" in check.route
 
 
 def test_the_largest_parts_are_found():
@@ -47,9 +47,7 @@ def test_the_largest_parts_are_found():
     model = Wired(lambda m, x: m.blocks[2](m.blocks[1](m.blocks[0](m.body(x)))), body=mlp(4), blocks=blocks)
     check = setup_of(model).learner(WINDOW, MicroBatch(3)).check_accumulation()
     assert check.exact
-    assert check.route.endswith(
-        "samples affect each other inside blocks.1.1 (Mixed). Split: body, blocks.0, blocks.1.0, blocks.2."
-    )
+    assert check.route.endswith("samples affect each other. Split: body, blocks.0, blocks.1.0, blocks.2.")
 
 
 def test_the_noise_scale_says_that_it_has_no_estimate():

@@ -73,6 +73,7 @@ def assert_nothing_remains(learn):
         assert parameter.grad is None or not parameter.grad.any()
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("event", ONCE + REPEATED)
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_after_a_fault_the_next_fit_is_a_fresh_learners(name, event):

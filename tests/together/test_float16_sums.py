@@ -66,14 +66,14 @@ def test_nor_does_any_other_feature(name):
     assert by_ours == by_plain < 4 and error(ours, plain, model) < 2e-2
 
 
-@pytest.mark.parametrize("cbs", [list, lambda: [ChunkOutputLayer()]], ids=["whole", "chunks"])
-def test_class_weights_of_many_tokens_with_weights_in_float16(cbs):
+@pytest.mark.parametrize("size, cbs", [(1000, list), (4000, lambda: [ChunkOutputLayer()])], ids=["whole", "chunks"])
+def test_class_weights_of_many_tokens_with_weights_in_float16(size, cbs):
     def loss_in(dtype):
         return nn.CrossEntropyLoss(torch.tensor([30.0, 40, 50], dtype=dtype))
 
     model, x, y = nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3)), torch.randn(8000, 5), torch.randint(3, (8000,))
     shown = Watch("before_step", lambda learn: float(learn.loss))
-    cbs = [MicroBatch(4000), *cbs(), shown]
+    cbs = [MicroBatch(size), *cbs(), shown]
     learner(copy.deepcopy(model).half(), (x.half(), y), 8000, loss_in(torch.float16), cbs).fit(1)
     assert shown.seen == pytest.approx([loss_in(torch.float32)(model(x), y).item()], rel=2e-3)
 

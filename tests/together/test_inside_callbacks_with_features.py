@@ -23,7 +23,7 @@ from support import (
 )
 from test_inside_callbacks import WAYS, Evaluating, wide
 from torch import nn
-from wording import warns
+from wording import refuses
 
 from fastai_accum import (
     AccumulateBatchNorm,
@@ -123,14 +123,14 @@ def test_a_checkpoint_that_ends_in_rrelu():
 
 
 @pytest.mark.parametrize("make", [lambda: CheckpointActivations("net"), lambda: MicroBatch(4, modules="net")])
-def test_a_second_run_that_gives_another_result_is_said(make):
+def test_a_second_run_that_gives_another_result_stops(make):
     generator = np.random.default_rng(0)
     noisy = Wired(lambda m, x: (m.layer(x) * generator.random()).tanh(), layer=mlp())
-    with warns("not repeatable"):
+    with refuses("not repeatable"):
         learner(Wired(lambda m, x: m.net(x), net=noisy), classes(), 16, F.cross_entropy, [make()]).fit(1)
 
 
-def test_a_step_with_its_own_generator_is_said_and_the_advice_works():
+def test_a_step_with_its_own_generator_stops_and_the_advice_works():
     def gradient(coin, is_ours):
         def step(state, _):
             state = (state * weight + (coin() < 0.5)).tanh()
@@ -143,6 +143,6 @@ def test_a_step_with_its_own_generator_is_said_and_the_advice_works():
             loss = loss + term
         return torch.autograd.grad(unroll(step, state, 25)[0] if is_ours else loss, weight)
 
-    with warns("not repeatable"):
+    with refuses("not repeatable"):
         gradient(np.random.default_rng(0).random, True)
     torch.testing.assert_close(*(gradient(lambda: torch.rand(()), is_ours) for is_ours in (True, False)))

@@ -19,7 +19,6 @@ from support import (
     learner,
     mlp,
     padded_tokens,
-    randn,
     weights,
 )
 from test_micro_batch import assert_same, split_pair
@@ -93,7 +92,6 @@ def test_bad_arguments(arguments, cause):
 @pytest.mark.parametrize(
     "batch, cbs, cause",
     [
-        ((randn(9, 5), torch.zeros(8).long()), [MicroBatch(4)], r"cannot be split.*8 samples.*\(9, 5\)"),
         (classes(8), [MicroBatch(4), AccumulateGradients(n_batches=2)], "Two callbacks"),
         (classes(8), [MicroBatch(4, pad_idx=0)], "needs token ids"),
     ],

@@ -21,6 +21,8 @@ from vision_models import cnn, images
 
 from fastai_accum import AccumulateBatchNorm, AccumulateGradients, CheckpointActivations, MicroBatch
 from fastai_accum.sequences.unrolling import unroll
+from fastai_accum.utils.devices import autocast_dtype
+from fastai_accum.utils.trials import IN_TRIAL
 
 
 @pytest.mark.parametrize("is_outside", [True, False])
@@ -66,7 +68,7 @@ def test_replays_run_under_the_same_autocast(name, dtype):
     )
     layer = next(module for module in learn.model.modules() if isinstance(module, nn.Linear | nn.Conv2d))
     layer.register_forward_pre_hook(
-        lambda *_: seen.append(torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"))
+        lambda *_: None if IN_TRIAL.get() else seen.append(autocast_dtype(torch.device("cpu")))
     )
     learn.fit(1)
     assert set(seen) == {dtype} and not torch.is_autocast_enabled("cpu")

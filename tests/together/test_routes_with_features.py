@@ -2,7 +2,6 @@
 
 import copy
 import io
-import re
 
 import pytest
 import torch
@@ -22,11 +21,11 @@ from support import (
     trained_pair,
     weights,
 )
-from test_routes import ROUTES, rmse, unprovable, wide
+from test_routes import LOSSES, rmse
 from text_models import CausalLM, padded_ids
 from torch import nn
 from vision_models import cnn, images
-from wording import warns
+from wording import refuses, warns
 
 from fastai_accum import (
     AccumulateBatchNorm,
@@ -36,17 +35,16 @@ from fastai_accum import (
 )
 
 
-@pytest.mark.parametrize("name", ROUTES)
-def test_the_check_tells_the_route_and_why(name):
-    loss, route = ROUTES[name]
-    check = learner(ClassesFirst(), padded_tokens(), 16, loss, [MicroBatch(4)]).check_accumulation()
-    assert check.exact and re.search(route, check.route) and check.route in repr(check)
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_check_tells_the_route(name):
+    check = learner(ClassesFirst(), padded_tokens(), 16, LOSSES[name], [MicroBatch(4)]).check_accumulation()
+    assert check.exact and ("sees the whole batch" in check.route) == (name != "stock") and check.route in repr(check)
 
 
-def test_hugging_faces_own_loss_is_proved_under_checkpoints():
+def test_hugging_faces_own_loss_is_exact_under_checkpoints():
     ids, cbs = padded_ids(), [MicroBatch(4), CheckpointActivations("gpt.transformer.h")]
     check = learner(CausalLM(own_loss=True), (ids, ids), 16, lambda out, y: out.loss, cbs).check_accumulation()
-    assert check.exact and "runs once, since the loss is made of sums" in check.route
+    assert check.exact
 
 
 @pytest.mark.parametrize("checkpoints", [[], [CheckpointActivations("body.0")]])
@@ -79,12 +77,14 @@ def test_a_copy_made_during_a_fit_is_an_ordinary_model(event, modules):
     assert len(copies) == 2
 
 
-def test_outputs_too_large_to_hold_are_said_and_rescale_is_then_the_users_word():
-    with warns("outputs too large"):
-        wide(unprovable, MicroBatch(memory="2MB")).fit(1)
-    cbs = [MicroBatch(memory="2MB", rescale=lambda pred, y: (y > 0).sum())]
-    assert accumulation_error(mlp(4000), classes(64), unprovable, cbs, 64, 64) < EXACT
-    assert "trusting rescale" in wide(unprovable, *cbs).check_accumulation().route
+def test_outputs_too_large_to_hold_stop_an_unreadable_loss_and_rescale_is_then_the_users_word():
+    def loss(pred, y):
+        return torch.einsum("n->", F.cross_entropy(pred, y, reduction="none") * (y > 0)) / (y > 0).sum()
+
+    with refuses("loss needs the whole batch"):
+        learner(mlp(4000), classes(64), 64, loss, [MicroBatch(memory="4MB")]).fit(1)
+    cbs = [MicroBatch(memory="4MB", rescale=lambda pred, y: (y > 0).sum())]
+    assert accumulation_error(mlp(4000), classes(64), loss, cbs, 64, 64) < EXACT
 
 
 class Tagger(nn.Module):

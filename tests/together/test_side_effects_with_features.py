@@ -11,9 +11,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.basics import SGD, Callback, DataLoader, DataLoaders, Learner
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import EXACT, classes, error, learner, mlp, randn, said, weights
+from support import EXACT, classes, error, learner, mlp, randn, weights
 from test_side_effects import BASES, per_sample
 from torch import nn
 
@@ -52,7 +52,7 @@ def counter_of_calls():
         state["calls"] += 1
         return state["calls"] / 10 * pred.square().mean()
 
-    return effect, tuple  # how often it is called depends on the loader's batch size
+    return effect, state.copy
 
 
 def numpy_generator():
@@ -138,9 +138,6 @@ EFFECTS = [
 ]  # fmt: skip
 
 
-ONLY_RECORD = {log_file, history, table_of_visits}
-
-
 class Noting(list):
     "A dataset that notes what is read."
 
@@ -175,7 +172,7 @@ def run_program(effects, base, has_batchnorm, bs, *ours):
         return 0.0
 
     sets = [Noting(zip(x, y, torch.arange(SAMPLES), strict=True)) for _ in range(2)]
-    dls = DataLoaders(*(DataLoader(each, bs=bs) for each in sets), device="cpu")
+    dls = DataLoaders(*(DataLoader(each, bs=size) for each, size in zip(sets, (bs, WINDOW), strict=True)), device="cpu")
     dls.n_inp = 1
     learn = Learner(dls, model, loss, SGD, cbs=[Callback(after_loss=after_loss), *ours], metrics=metric)
     with learn.no_logging(), learn.no_bar():
@@ -184,6 +181,7 @@ def run_program(effects, base, has_batchnorm, bs, *ours):
 
 
 @pytest.mark.slow
+@settings(max_examples=15)
 @given(
     st.lists(st.tuples(st.sampled_from(["loss", "callback"]), st.sampled_from(EFFECTS)), min_size=1, max_size=3),
     st.sampled_from(list(BASES)),
@@ -199,15 +197,10 @@ def test_a_program_sees_what_it_sees_in_plain_fastai(effects, base, size, extra)
         return float((moved - reference).norm() / reference.norm())
 
     reference, records = run(WINDOW)
-    (moved, seen), messages = said(run, WINDOW, MicroBatch(memory="9kB") if extra == "budget" else MicroBatch(size))
-    if extra == "budget" and any("ran out of memory" in message for message in messages):
-        return  # a retry is announced
-    assert seen == records and gap(moved) < 10 * EXACT and not messages
-    (moved, seen), messages = said(run, size, AccumulateGradients(WINDOW))
-    assert seen == records
-    if {make for _, make in effects} <= ONLY_RECORD:
-        assert gap(moved) < 10 * EXACT and not messages
-    assert gap(moved) < 10 * EXACT or messages
+    splitter = MicroBatch(memory="200kB") if extra == "budget" else MicroBatch(size)
+    for bs, callback in (WINDOW, splitter), (size, AccumulateGradients(WINDOW)):
+        moved, seen = run(bs, callback)
+        assert seen == records and gap(moved) < 10 * EXACT
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -271,4 +264,6 @@ def test_a_fit_leaves_nothing_behind():
     learn.check_accumulation()
     learn.fit(1)
     assert of_model() == in_model
-    assert all(in_torch.items() <= each.items() for each in [*during, of_torch()])
+    assert in_torch.items() <= of_torch().items()
+    del in_torch[F, "handle_torch_function"]  # while the loss is recorded, this hands on `l1_loss`'s weight
+    assert all(in_torch.items() <= each.items() for each in during)

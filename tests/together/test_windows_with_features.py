@@ -18,8 +18,8 @@ from fastai_accum import AccumulateGradients, TokenNormalize
 @pytest.mark.parametrize(
     "loss, cbs, cause",
     [
-        (nn.CrossEntropyLoss(reduction="none"), [AccumulateGradients(8)], 'reduction="none"'),
-        (lambda pred, y: F.cross_entropy(pred, y, reduction="none"), [AccumulateGradients(8)], 'reduction="none"'),
+        (nn.CrossEntropyLoss(reduction="none"), [AccumulateGradients(8)], "not a single number"),
+        (lambda pred, y: pred[:, 0], [AccumulateGradients(8, exact=False)], "not a single number"),
         (F.cross_entropy, [AccumulateGradients(8), GradientAccumulation(8)], "GradientAccumulation"),
         (F.cross_entropy, [GradientAccumulation(8), TokenNormalize()], "GradientAccumulation"),
         (F.cross_entropy, [AccumulateGradients(8), AccumulateGradients(16)], "Two callbacks"),

@@ -50,7 +50,7 @@ def test_the_fit_after_an_interrupted_one_is_a_fresh_learners(event, exception):
         assert exception is not CancelFitException
     assert not any(parameter.grad is not None and parameter.grad.any() for parameter in learn.model.parameters())
     assert "accumulate" not in vars(learn.recorder.loss)
-    assert learn._with_events is attached and attached.loop is None
+    assert learn._with_events is attached and attached.engine is None
     fresh = learner(learn.model, data, 16, LOSS)
     start = learner(learn.model, data, 16, LOSS).model
     learn.fit(1, reset_opt=True)
