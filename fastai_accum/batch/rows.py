@@ -57,7 +57,7 @@ class Batch:
     @property
     def is_plain(self) -> bool:
         "Whether the batch is made of nothing but tensors with a row for each sample."
-        rows = [part.shape[:1] if isinstance(part, Tensor) else None for part in (*self.xb, *self.yb)]
+        rows: list[Any] = [part.shape[:1] if isinstance(part, Tensor) else None for part in (*self.xb, *self.yb)]
         return self.style != "time first" and rows.count((self.samples,)) == len(rows)
 
     @property

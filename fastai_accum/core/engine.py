@@ -102,7 +102,8 @@ class Engine:
 
     def loss_function(self, batch: Batch) -> Callable[..., Tensor]:
         "Return the learner's loss function for `batch`, as `rescale` and the callbacks want it called."
-        self.own_loss = loss = self.learn.loss_func  # while this one stands in its place
+        loss: Callable[..., Tensor] = self.learn.loss_func
+        self.own_loss = loss  # while this one stands in its place
         if self.setup.rescale != "auto":
             loss = partial(rescaled, self.setup.rescale, batch.samples * batch.items_per_row, loss)
         return reduce(lambda inner, outer: partial(outer, inner), self.around_loss, loss)

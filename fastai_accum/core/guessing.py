@@ -50,7 +50,7 @@ def expected_count(count: Count, piece: Batch) -> Count:
     if not isinstance(count, Tensor):
         return nonzero(count)
     ids = [each.numel() for each in tensors_in((piece.yb, piece.xb)) if each.dtype == torch.int64]
-    return nonzero(count).to(wide_dtype(count)).clamp(min=next(iter(ids), 0) / 16)
+    return (count + (count == 0)).to(wide_dtype(count)).clamp(min=next(iter(ids), 0) / 16)
 
 
 class Replay(NamedTuple):

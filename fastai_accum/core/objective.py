@@ -74,7 +74,8 @@ def weighing_losses(learn: Learner, weight_of: Callable[[Learner], Count | None]
 
     def accumulate(metric: Any, learn: Learner) -> None:
         if (weight := weight_of(learn)) is None:
-            return cast(None, AvgLoss.accumulate(metric, learn))
+            AvgLoss.accumulate(metric, learn)
+            return
         loss = learn.loss.detach().mean()
         metric.total += learn.to_detach(weighed(loss, weight))
         metric.count += learn.to_detach(torch.as_tensor(weight, device=loss.device).to(wide_dtype(loss)))

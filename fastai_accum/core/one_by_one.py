@@ -48,10 +48,10 @@ class OneByOne:
                 batch, is_first = next(batches), True
                 while True:
                     was_run = self._run_batch(batch, is_first, stack)
-                    if (batch := next(batches, None)) is None:
+                    if (following := next(batches, None)) is None:
                         break
                     self._after_batch(was_run)
-                    is_first = False
+                    batch, is_first = following, False
             if self._summed is None:
                 raise CancelBatchException
             router.take_step()

@@ -443,12 +443,13 @@ class Router:
 
 def halves_of(piece: Batch, cut: Cut) -> list[Batch]:
     "Return the halves of a piece, with their rows in the batch that it was taken from."
-    if piece.samples < 2 or piece.padded is not noop:
+    if piece.samples < 2 or piece.padded is not noop or isinstance(piece.rows, list):
         return [piece]
-    halves, rows = cut(piece, math.ceil(piece.samples / 2)), piece.rows
-    for half in halves if isinstance(rows, slice) else ():
-        half.rows = slice(rows.start + half.rows.start, rows.start + half.rows.stop)
-    return halves if not isinstance(rows, list) else [piece]
+    halves = cut(piece, math.ceil(piece.samples / 2))
+    for half in halves:
+        if piece.rows and isinstance(half.rows, slice):
+            half.rows = slice(piece.rows.start + half.rows.start, piece.rows.start + half.rows.stop)
+    return halves
 
 
 class _ModelCall:

@@ -92,7 +92,7 @@ class SummedLoss:
 
     def add_batch(self, batch: Batch, pieces: list[Batch], keeps_predictions: bool) -> None:
         "Add the `pieces` of one of the loader's batches, and then show the callbacks all of it again."
-        learn, preds, ybs, losses = self.learn, [], [], []
+        learn, preds, ybs, losses = self.learn, list[Any](), [], []
         if len(pieces) == 1 and pieces[0] is batch:
             return self.add(batch)
         try:
@@ -163,7 +163,7 @@ class SummedLoss:
                 events.fire("before_backward")
         if (loss := learn.loss_grad if learn.training else learn.loss).numel() != 1:
             raise Refusal(NOT_ONE_NUMBER)
-        return cast(Tensor, loss)
+        return loss
 
     def _go_backward(self, loss: Tensor, piece: Batch) -> None:
         self.learn.loss_grad = loss

@@ -138,7 +138,9 @@ class ReadCounts:
                 for share, each in zip(shares, readings, strict=True)
             ]
         ends = list(accumulate((len(own) for own, _ in everyones), initial=0))
-        factors = [_factor(*(each[start:stop] for each in (readings, used, weights))) for start, stop in pairwise(ends)]
+        factors = [
+            _factor(readings[start:stop], used[start:stop], weights[start:stop]) for start, stop in pairwise(ends)
+        ]
         has_fixed_share = not any(each.has_fixed_term for each in readings) or math.isclose(
             sum(x[0] for x in weights), 1, rel_tol=1e-4
         )
@@ -156,7 +158,7 @@ def _factor(readings: list[Reading], used: list[Any], weights: list[list[float]]
     found = [
         (true / weight, reading.tolerance)
         for reading, weight, own in zip(readings, used, weights, strict=True)
-        for term, true in zip(reading.terms or [None], own, strict=False)
+        for term, true in zip(reading.terms or cast(Any, [None]), own, strict=False)
         if weight and (term is None or (term.by and (true or not term.is_empty)))
     ]
     return (

@@ -165,7 +165,8 @@ class WholeLoss:
         leaves = leaves_in(output)
         self._recording = Recording(tensors_in((output, self._whole.data)))
         copies = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, Tensor) else x for x in leaves]
-        self._call = RealCall(verdict, self._whole, size, copies, gradients := {})
+        gradients: dict[int, Tensor] = {}
+        self._call = RealCall(verdict, self._whole, size, copies, gradients)
         for place, each in enumerate(leaves):
             if isinstance(each, Tensor) and each.requires_grad:
                 self._stack.enter_context(each.register_hook(partial(gradients.__setitem__, place)))

@@ -83,10 +83,8 @@ def _divisors_of(node: Any, inputs: Collection[Any], least_rows: int) -> list[Co
         elif (divisor := divisor_at(node)) is not None:
             found.append(divisor)
         elif name.startswith("MulB") and len(parents_of(node)) == 1:
-            found += filter(
-                torch.is_tensor,
-                [_normalising_count(saved(node, "other" if node.next_functions[0][0] else "self"), least_rows)],
-            )
+            count = _normalising_count(saved(node, "other" if node.next_functions[0][0] else "self"), least_rows)
+            found += [] if count is None else [count]
         elif not (is_linear(node) or name.startswith(("Sum", "Mean"))):
             break
     return found
@@ -174,11 +172,11 @@ class RecordedLoss:
             raise Unsettled(self.recording.obstacle)
         edges = [torch.autograd.graph.GradientEdge(node, 0) for node in found]
         slopes = torch.autograd.grad(loss, edges, retain_graph=True) if edges else ()
-        numbers = self._numbers | {f"sum of labels from {n}": labelled(piece.yb, n, ignored) for n in (0, 1)}
-        numbers, terms = dict(zip(numbers, _as_floats(list(numbers.values())), strict=True)), []
-        for index, ((node, outer), slope) in enumerate(zip(found.items(), slopes, strict=True)):
+        counts = self._numbers | {f"sum of labels from {n}": labelled(piece.yb, n, ignored) for n in (0, 1)}
+        numbers, terms = dict(zip(counts, _as_floats(list(counts.values())), strict=True)), []
+        for index, ((node, outer), gradient) in enumerate(zip(found.items(), slopes, strict=True)):
             inner = _divisors_of(node, self._inputs, self._least_rows)
-            slope, value, *divisors = _as_floats([slope, self._totals[node][1], *inner, *outer])
+            slope, value, *divisors = _as_floats([gradient, self._totals[node][1], *inner, *outer])
             by = math.prod(divisors[: len(inner)]) / slope if slope else math.nan
             terms.append(Divided(by if math.isfinite(by) and by else None, divisors, not value or math.isnan(value)))
             numbers[f"count of {index}"] = (terms_behind(node) or [Term(None, None)])[0].count is not None and divisors[

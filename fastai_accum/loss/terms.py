@@ -1,7 +1,8 @@
 """Read what a loss divides by from its autograd graph"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias, cast
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def parents_of(node: Any) -> list[Any]:
 
 def divisor_at(node: Any) -> Tensor | None:
     "Return the number that `node` divides by, if it multiplies or divides by one number that has no gradient."
-    name, (first, _), *others = node.name(), *(node.next_functions or [(None, 0)])
+    name, ((first, _), *others) = node.name(), node.next_functions or [(None, 0)]
     if not name.startswith(("MulB", "DivB")) or len(parents_of(node)) != 1 or (others and not first and "Div" in name):
         return None
     other = torch.as_tensor(saved(node, "other" if first else "self"), dtype=torch.float64 if name[-1] == "1" else None)
@@ -61,7 +62,8 @@ def is_linear(node: Any) -> bool:
     return node.name().startswith((*_PASSING, *_ADDING)) or divisor_at(node) is not None
 
 
-class Term(NamedTuple):
+@dataclass
+class Term:
     "One reduction in a loss."
 
     node: Any
@@ -95,7 +97,7 @@ def terms_behind(node: Any, divisor: Count | None = None, others: tuple[Count, .
 
 def _silence_if_empty(term: Term) -> None:
     "Make a term's gradient 0 if it is a mean of no targets, which is 0/0. Plain `nll_loss` does so by itself."
-    node, count, _ = term
+    node, count = term.node, term.count
     is_plain = node.name().startswith("NllLoss") and saved(node, "reduction") == 1 and saved(node, "weight") is None
     if count is not None and not is_plain and (isinstance(count, Tensor) or not count):
         has_any = torch.as_tensor(count != 0)

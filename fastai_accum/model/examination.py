@@ -130,7 +130,7 @@ def _gradients_differ(whole: Run, halves: list[Run], axes: Any, allowed: float) 
         or not all(all(own) for _, own in numbers)
     ):
         return False
-    counts = [each[0] for each in numbers[0][1]] if numbers else [None] * len(halves)
+    counts: list[Any] = [each[0] for each in numbers[0][1]] if numbers else [None] * len(halves)
     weights = [1 if each is None else each / nonzero(sum(counts)) for each in counts]
     found, expected = [], []
     for own, *parts in zip(whole.gradients, *(cast(list[Tensor], each.gradients) for each in halves), strict=False):

@@ -1,7 +1,7 @@
 """One call of a module, run a piece at a time and seen by autograd as one operation"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -56,7 +56,9 @@ class SplitNode(torch.autograd.Function):
 
 def matching_factor(guessed: Sequence[Tensor | None], true: Sequence[Tensor | None], is_strict: bool) -> float | None:
     "Return the one factor that turns the `guessed` gradients into the `true` ones, or None if there is none."
-    pairs = [(a, b) for a, b in zip(guessed, true, strict=True) if a is not None or b is not None]
+    pairs: list[tuple[Any, Any]] = [
+        (a, b) for a, b in zip(guessed, true, strict=True) if a is not None or b is not None
+    ]
     if not pairs or any(a is None or b is None or a.shape != b.shape for a, b in pairs):
         return None
     with DisableTorchFunction(), torch.no_grad():
@@ -222,7 +224,7 @@ class SplitCall:
         self._passes.statistics.end_backward(1)
         return cast(list[Tensor | None], found)
 
-    def _second_runs(self, inputs: list[Tensor]) -> Iterator[tuple[int, Batch, Any]]:
+    def _second_runs(self, inputs: list[Tensor]) -> Generator[tuple[int, Batch, Any], None, None]:
         "Yield each piece with its output, from the state that the first pass started in."
         passes, remaining, checksums = self._passes, iter(inputs), []
         passes.start.restore()

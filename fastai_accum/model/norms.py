@@ -50,7 +50,7 @@ class _Exchange(FunctionMode):
 def forward_with(layer: BatchNorm, normalise: Normalising, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     "Run a BatchNorm `layer` with `normalise` in the place of its own normalisation. Its buffers stay as they are."
     if type(layer).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
-        layer._check_input_dim(x)  # type: ignore[no-untyped-call]
+        layer._check_input_dim(x)
         return normalise(x, layer.weight, layer.bias)
     with swapped(layer, num_batches_tracked=None), _Exchange(x.shape, normalise):
         return type(layer).forward(layer, x, *args, **kwargs)

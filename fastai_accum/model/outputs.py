@@ -157,8 +157,8 @@ def added_between(
 ) -> Axis | None:
     "Return how the first of the `values` comes from the others, which are its halves'. `counts` are their graphs'."
 
-    def fits(own: Sequence[Count | None]) -> bool:
-        weights = [1 if own[0] is None else cast(Count, each) / nonzero(sum(own[1:])) for each in own[1:]]
+    def fits(own: Sequence[Any]) -> bool:
+        weights = [1 if own[0] is None else each / nonzero(sum(own[1:])) for each in own[1:]]
         return _is_close(values[0], total(list(map(weighed, values[1:], weights))), allowed)
 
     def explains(own: Sequence[Any]) -> bool:

@@ -66,7 +66,7 @@ class Spare:
                 for each in self.weights()
                 if each.grad is not None and each.requires_grad and not each.grad.is_sparse
             ]
-            gradients = [each.grad for each in held]
+            gradients: list[Any] = [each.grad for each in held]
             parts = (
                 [part for part in map(local_part, gradients) if part.numel()]
                 if held and is_sharded(held[0])

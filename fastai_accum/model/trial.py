@@ -102,7 +102,8 @@ class ParameterGuard(EqualNoise):
 
     def restore(self) -> None:
         for place in self.changed():
-            parameter, parameter.data = self._places[place]
+            parameter, data = self._places[place]
+            parameter.data = data
         for address, values in self._copies.items():
             self._by_address[address].copy_(values)
         self._copies.clear()
@@ -253,7 +254,6 @@ class Trial:
             torch.autocast(device_of(self.module).type, enabled=False),
         ):
             found = torch.autograd.grad(as_edges(live), as_edges(wanted), seeds, allow_unused=True) if live else None
-            return found and [
-                torch.zeros_like(x) if g is None else g.to_dense() for x, g in zip(wanted, found, strict=True)
-            ]
+            pairs = zip(wanted, found, strict=True) if found else ()
+            return [torch.zeros_like(x) if g is None else g.to_dense() for x, g in pairs] or None
         return None

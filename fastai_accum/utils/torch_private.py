@@ -254,11 +254,11 @@ class FunctionMode(TorchFunctionMode):
     def __enter__(self) -> Any:
         self._outer = [*vars(self).get("_outer", ()), vars(F)["handle_torch_function"]]
         vars(F)["handle_torch_function"] = _with_l1_weight
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
         vars(F)["handle_torch_function"] = self._outer.pop()
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
 
 
 def as_edges(tensors: Tensor | Sequence[Any]) -> list[Any]:

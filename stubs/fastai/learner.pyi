@@ -53,5 +53,8 @@ class AvgMetric:
 class AvgLoss:
     def accumulate(self, learn: Learner) -> None: ...
 
-class Recorder(Callback): ...
+class Recorder(Callback):
+    loss: Any
+    train_metrics: bool
+
 class SkipToEpoch(Callback): ...
