@@ -45,7 +45,7 @@ def own_share() -> float:
     profile = cProfile.Profile()
     profile.runcall(transformer(20, RotateLayers(0.25)).fit, 1)
     times = pstats.Stats(profile).get_stats_profile()
-    return times.func_profiles["before_window"].cumtime / times.total_tt
+    return times.func_profiles["before_update"].cumtime / times.total_tt
 
 
 def fine_tune(way: str) -> list[str]:

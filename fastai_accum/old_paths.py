@@ -1,4 +1,4 @@
-"""Programs import from modules of earlier releases, and exports name them"""
+"""Open the exports of earlier releases, which name classes by the modules that they were in then"""
 
 import sys
 from functools import partial
@@ -11,29 +11,23 @@ _MOVED = {  # by the old module: the new one, and the names
     "accumulate_batchnorm": ("batchnorm.accumulate_batchnorm", "AccumulateBatchNorm"),
     "batchnorm": (
         "batchnorm.layers",
-        "_empty_layer AccumBatchNorm1d AccumBatchNorm2d AccumBatchNorm3d convert_batchnorm revert_batchnorm",
+        "_empty_layer AccumBatchNorm1d AccumBatchNorm2d AccumBatchNorm3d convert_batchnorm",
     ),
     "bptt": ("sequences.bptt", "TruncateBPTT"),
     "budget": ("budget.to_budget", "WithinBudget"),
     "callback": ("core.callback", "StageRunner"),
-    "check": ("diagnose.check", "AccumulationCheck"),
     "checkpointing": ("checkpointing.activations", "CheckpointActivations CheckpointPlan"),
     "explain": ("diagnose.explain", "ExplainRetainGraph"),
     "fit.pairing": ("hugging_face.keywords", "with_targets _collated"),
     "gradients": ("diagnose.gradients", "GradientNoiseScale"),
     "grow": ("growth.grow", "GrowNetwork"),
-    "hugging_face": (
-        "hugging_face.learner",
-        "hf_learner KeywordLearner ReadOutputs WeighTokens models_own_loss _Loaders",
-    ),
+    "hugging_face": ("hugging_face.learner", "KeywordLearner ReadOutputs WeighTokens models_own_loss _Loaders"),
     "measure.plan_table": ("budget.choices", "BudgetPlan"),
-    "memory": ("diagnose.memory", "MemoryReport"),
     "micro_batch": ("core.micro_batch", "MicroBatch"),
     "model.keywords": ("hugging_face.keywords", "ByBlocks as_keywords"),
     "output_layer": ("logits.output_layer", "ChunkOutputLayer"),
-    "plain.problems": ("utils.messages", "AccumulationWarning Warnings"),
-    "problems": ("utils.messages", "AccumulationWarning"),
-    "rotate": ("rotation.rotate", "RotateLayers RotationForecast"),
+    "plain.problems": ("utils.messages", "Warnings"),
+    "rotate": ("rotation.rotate", "RotateLayers"),
     "sequences": ("sequences.unrolling", "unroll"),
     "surgery": ("growth.surgery", "IdentityBlock widen"),
     "tokens": ("text.tokens", "TokenNormalize"),
@@ -48,10 +42,7 @@ def _look_up(old: str, name: str) -> Any:
 
 
 def keep_old_paths() -> None:
-    "Call once the package has imported its folders, some of which have taken an old module's name."
-    for old, (_, moved) in _MOVED.items():
+    "Let pickle find the moved names. Call this after importing the folders, since some have an old module's name."
+    for old in _MOVED:
         module = sys.modules.setdefault(path := f"fastai_accum.{old}", ModuleType(path))
-        public = [name for name in moved.split() if not name.startswith("_")]
-        vars(module).update(__getattr__=partial(_look_up, old), __all__=public)
-        if "." not in old:
-            setattr(sys.modules["fastai_accum"], old, module)
+        vars(module)["__getattr__"] = partial(_look_up, old)

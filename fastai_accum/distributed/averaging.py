@@ -39,7 +39,7 @@ class _Touching(nn.Module):
 
 
 class Averaging:
-    "Of gradients, over the `replicas` and through their `wrapper`."
+    "Averages gradients over the `replicas`, through their `DistributedDataParallel` wrapper."
 
     def __init__(self, wrapper: Any, replicas: Replicas) -> None:
         self.wrapper, self.replicas = wrapper, replicas
@@ -74,19 +74,14 @@ class Averaging:
         for parameter in unused:
             parameter.grad = None  # not zero: fastai's step moves every parameter that has a gradient tensor
 
-    def settle(self) -> None:
-        "Average zeros, for a fit that resumes. The first averaging has other buckets, so it adds in another order."
-        if not any(getattr(module, "sparse", False) for module in self.wrapper.modules()):
-            self.finish([])
-
     def _fill_gaps(self, trained: list[Tensor]) -> list[Tensor]:
-        "Give each a gradient of the layout that it has elsewhere. Returns those that no process has used."
+        "Give each parameter a gradient, as dense or sparse as on the other processes. Return those that none has used."
         layouts = self.replicas.exchange([None if each.grad is None else each.grad.is_sparse for each in trained])
-        unused = []
+        unused, sparse = [], {each.weight for each in self.wrapper.modules() if getattr(each, "sparse", False)}
         for parameter, *is_sparse in zip(trained, *layouts, strict=True):
             if parameter.grad is None:
                 zeros = torch.zeros_like(parameter)
-                parameter.grad = zeros.to_sparse(1) if any(is_sparse) else zeros
+                parameter.grad = zeros.to_sparse(1) if any(is_sparse) or parameter in sparse else zeros
             if all(each is None for each in is_sparse):
                 unused.append(parameter)
         return unused

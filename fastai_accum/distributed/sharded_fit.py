@@ -1,4 +1,4 @@
-"""What the core is told about a model that has been passed through `fully_shard`"""
+"""What the engine is told about a model that has been passed through `fully_shard`"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,6 @@ from fastai_accum.core.callback import WindowCallback, for_every_learner, refuse
 from fastai_accum.core.engine import Engine
 from fastai_accum.core.micro_batch import MicroBatch
 from fastai_accum.core.setup import Setup
-from fastai_accum.distributed.same_start import share_other_weights
 from fastai_accum.distributed.sharded_passes import ShardedPasses, blocks_to_split
 from fastai_accum.distributed.sharing import SharedProcesses
 from fastai_accum.distributed.turns import ShardedReplicas, Turns
@@ -30,7 +29,7 @@ from fastai_accum.utils.torch_private import gradient_hooks_of, is_sharded
 
 
 class ShardedProcesses(SharedProcesses):
-    "FSDP averages the gradient in every backward pass."
+    "The processes of a sharded model. FSDP averages their gradient in every backward pass."
 
     is_sharded = True
 
@@ -51,7 +50,7 @@ class ShardedProcesses(SharedProcesses):
     @contextmanager
     def around_epochs(self) -> Iterator[None]:
         if self.engine.replicas.count > 1:
-            share_other_weights(self.engine.learn, self._turns.host)
+            self._start_alike(self._turns.host)
         yield
 
     def parameters(self) -> list[Tensor]:
@@ -64,6 +63,7 @@ class ShardedProcesses(SharedProcesses):
         self._turns.reshard()
 
     def end_batch(self) -> None:
+        super().end_batch()
         self._turns.meet()  # the metrics gather without asking
         if self.engine.learn.training or not self.engine.router.is_summing:
             self._turns.reshard()
@@ -71,8 +71,9 @@ class ShardedProcesses(SharedProcesses):
             self._passes.drop_unfinished_gradients()
 
     def average(self, parameters: list[Tensor]) -> None:
-        "What is left are the parameters outside FSDP, such as a loss's own."
-        self._passes.drop_unused_gradients()
+        "Average the gradients that FSDP has not, such as those of a loss's own parameters."
+        self._passes.drop_unused_gradients(self.engine.replicas)
+        self._turns.reshard()  # callbacks look for the gradients on the model's parameters
         replicas, others = self.engine.replicas, [each for each in parameters if not is_sharded(each)]
         everyones = replicas.exchange_tensors([each.grad for each in others], self.engine.device) if others else []
         for parameter, *gradients in zip(others, *everyones, strict=True):
@@ -106,7 +107,7 @@ def refuse_old_torch(cls: type) -> None:
 
 @contextmanager
 def _batches_on_device(engine: Engine) -> Iterator[None]:
-    "fastai would send them to where the weights are kept."
+    "Send batches to the device that computes. fastai would send them to where offloaded weights are kept."
     with overridden(engine.learn, **{SET_DEVICE: partial(to_device, device=device_of(engine.learn.model))}):
         yield
 

@@ -16,6 +16,7 @@ from fastai_accum.utils.attributes import overridden
 from fastai_accum.utils.fastai_private import BACKWARD
 from fastai_accum.utils.graphs import nodes_behind
 from fastai_accum.utils.nests import tensors_in
+from fastai_accum.utils.replicas import Replicas
 from fastai_accum.utils.torch_private import (
     DisableTorchFunction,
     begins_fsdp_backward,
@@ -27,7 +28,7 @@ from fastai_accum.utils.torch_private import (
 
 
 def blocks_to_split(model: nn.Module) -> list[nn.Module]:
-    "The innermost units that are more than a layer."
+    "Return the innermost sharded modules that are more than one layer."
     units = [each for each in model.modules() if is_fully_sharded(each)]
     innermost = [each for each in units[1:] if sum(map(is_fully_sharded, each.modules())) == 1]
     blocks = [each for each in innermost if next(each.children(), None) is not None] or blocks_of(model)
@@ -52,7 +53,7 @@ class ShardedPasses:
         }
         self._names = {module: name for name, module in self.model.named_modules()}
         self._without_gradient, self._used = set[int](), set[int]()  # by their numbers
-        self._has_gradient = False  # that no window has completed
+        self._has_gradient = False  # from an update that has not been completed
 
     @contextmanager
     def attached(self, engine: Engine) -> Iterator[None]:
@@ -106,17 +107,17 @@ class ShardedPasses:
 
         return hook
 
-    def drop_unused_gradients(self) -> None:
-        if self._without_gradient:
-            # A reentrant checkpoint hides its parameters from the hooks, but their gradient shows.
-            gradients = {number: self.parameters[number].grad for number in self._without_gradient - self._used}
-            own = self._used | {n for n, each in gradients.items() if each is not None and local_part(each).any()}
-            for number in self._without_gradient.difference(*self.turns.meet(own)):
-                self.parameters[number].grad = None
+    def drop_unused_gradients(self, replicas: Replicas) -> None:
+        "Take away the zeros of the parameters that no process has used. This also hears if one has given up."
+        # A reentrant checkpoint hides its parameters from the hooks, but their gradient shows.
+        gradients = {number: self.parameters[number].grad for number in self._without_gradient - self._used}
+        own = self._used | {n for n, each in gradients.items() if each is not None and local_part(each).any()}
+        for number in self._without_gradient.difference(*replicas.exchange(own)):
+            self.parameters[number].grad = None
         self._without_gradient, self._used, self._has_gradient = set(), set(), False
 
     def drop_unfinished_gradients(self) -> None:
-        "A process that has given up a window still gets its shard of what the others go on to compute."
+        "Drop the gradient of a cancelled update. This process has still got its shard of what the others computed."
         for number, parameter in enumerate(self.parameters) if self._has_gradient else ():
             if number in self._without_gradient:
                 parameter.grad = None
@@ -127,21 +128,24 @@ class ShardedPasses:
 
 @contextmanager
 def _hooks_unseen(unit: nn.Module) -> Iterator[None]:
-    "What FSDP does around `forward` is no part of the loss, and is no reading of the logits."
+    "What FSDP does around `forward` is no part of the loss, and is no reading of the logits or the activations."
 
     def run(within: Any, hook: Any, *args: Any) -> Any:
         with within():
             return hook(*args)
 
     with ExitStack() as stack:
+        own = []
         for hooks, within in zip(hook_registries(unit), (nullcontext, DisableTorchFunction), strict=True):
             for key, hook in hooks.items():
                 if getattr(hook, "__self__", None) is fsdp_state(unit):
                     stack.callback(hooks.update, {key: hook})
                     hooks[key] = partial(run, within, hook)
-        yield
+                    own.append(hooks[key])
+        with overridden(unit, _fsdp_hooks=tuple(own)):  # a hook that its module holds is not taken for the user's
+            yield
 
 
 def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Any:
-    "transformers reads a `forward`'s signature."
+    "Return a context in which `module` has this `forward`. Its signature stays, since transformers reads that."
     return overridden(module, forward=update_wrapper(partial(forward), module.forward))

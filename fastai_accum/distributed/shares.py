@@ -48,7 +48,7 @@ class SharedDL(DistributedDL):  # type: ignore[misc]
         return indices[self.rank * size :][:size]
 
     def real_samples(self, batch: int, samples: int) -> tuple[int, bool]:
-        "As the function of that name."
+        "Return how many `samples` of batch number `batch` are not repeats, and whether any process has a repeat there."
         left = self.n - batch * self._step
         if self.bs is None:  # each item is a whole batch
             return samples * (left > self.rank), left < self.world_size
@@ -63,7 +63,7 @@ class SharedDL(DistributedDL):  # type: ignore[misc]
         return self.dl.after_batch(b)
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
-        "Without the repeats, which come last."
+        "Detach and gather as fastai does, but leave out the repeats, which come last."
         b = self._to_detach(b, cpu, gather)
         if not gather or vars(self).get("_batches") != len(self) or self.n == self.n_padded:
             return b
@@ -93,7 +93,7 @@ def _as_fastai_loader(dl: Any) -> Any:
 
 
 def share_of(dl: Any) -> Any:
-    "A loader that the user has shared out stays as it is."
+    "Return this process's share of `dl`. A loader that the user has shared out stays as it is."
     samplers = getattr(dl, "sampler", None), getattr(getattr(dl, "batch_sampler", None), "sampler", None)
     if isinstance(dl, DistributedDL) or any(isinstance(each, DistributedSampler) for each in samplers):
         return dl

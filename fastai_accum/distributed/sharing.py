@@ -1,4 +1,4 @@
-"""What fastai's `DistributedTrainer` does to a learner, its loaders and the general route"""
+"""Make one update from the batches of all the processes, under `distrib_ctx` or `DistributedDataParallel`"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -32,11 +32,12 @@ from fastai_accum.utils.errors import Refusal
 from fastai_accum.utils.fastai_private import distributed_trainer
 from fastai_accum.utils.nests import map_leaves, map_tensors, tensors_in
 from fastai_accum.utils.replicas import Replicas
+from fastai_accum.utils.snapshot import RandomState
 from fastai_accum.utils.torch_private import BatchNorm
 
 
 def find_replicas(learn: Learner) -> Replicas:
-    "The processes that a fit of `learn` will share its windows with, before its model need be wrapped."
+    "Return the processes that share the updates of a fit of `learn`. Its model need not be wrapped yet."
     refuse_unsupported(learn.model)
     if wrapper := find_wrapper(learn.model):
         return Replicas(wrapper.process_group)
@@ -63,7 +64,7 @@ def around_trainer(learn: Learner, allow_sync_batchnorm: bool) -> Iterator[None]
 
 
 def real_samples(dl: Any, batch: int, samples: int) -> tuple[int, bool]:
-    "How many of the `samples` in batch number `batch` are not repeats, and whether any process has a repeat there."
+    "Return how many `samples` of batch number `batch` are not repeats, and whether any process has a repeat there."
     if not is_a(dl, "DistributedDL") or dl.n == dl.n_padded:
         return samples, False
     if hasattr(type(dl), "real_samples"):
@@ -79,7 +80,7 @@ _AVERAGING = AvgLoss.accumulate, AvgMetric.accumulate, LossMetric.accumulate
 
 
 def _own_sums(learn: Learner, metrics: list[Any]) -> list[tuple[Any, Any]]:
-    "The total and the count that the learner's batch adds to each of the `metrics`, in this process alone."
+    "Return the total and the count that the learner's batch adds to each of the `metrics`, in this process alone."
     sums = []
     with swapped(learn, to_detach=partial(to_detach, gather=False)):
         for metric in metrics:
@@ -118,6 +119,7 @@ class SharedProcesses(Processes):
     "The processes of `DistributedDataParallel`, or of fastai's distributed loader. There may be just one."
 
     averaging: Averaging | None = None
+    _own_random: RandomState | None = None  # while this process draws the first one's numbers
 
     @property
     def _splits(self) -> bool:
@@ -137,19 +139,25 @@ class SharedProcesses(Processes):
         learn, replicas = self.engine.learn, self.engine.replicas
         with ExitStack() as stack:
             if replicas.count > 1:
-                share_other_weights(learn, replicas)
+                self._start_alike(replicas)
                 self.averaging = stack.enter_context(averaging_on_demand(learn.model, replicas))
             for layer in learn.model.modules():
                 if type(layer) is nn.SyncBatchNorm and self._splits:
                     stack.enter_context(overridden(layer, forward=partial(BatchNorm.forward, layer)))
             yield
 
+    def _start_alike(self, replicas: Replicas) -> None:
+        "Agree with the other processes before a fit. One of them may have a callback of its own, such as a logger."
+        handlers = [each for event in LOSS_EVENTS for each in self.engine.events.handlers(event)]
+        self.has_loss_callbacks = any(replicas.exchange(any(each.is_users for each in handlers)))
+        share_other_weights(self.engine.learn, replicas)
+
     def average(self, parameters: list[Tensor]) -> None:
         cast(Averaging, self.averaging).finish(parameters)
 
     def settle(self) -> None:
         if self.averaging:
-            self.averaging.settle()
+            self.averaging.finish([])  # the first averaging has other buckets, so it adds in another order
 
     def _first_rows(self, batch: Batch, real: int, samples: int) -> Batch:
         "Return the batch without its repeats, which come last."
@@ -196,7 +204,7 @@ class SharedProcesses(Processes):
 
     def joined_batch(self, batch: Batch, is_spare: bool) -> tuple[Batch, int]:
         engine = self.engine
-        own = batch if engine.events.users(*LOSS_EVENTS) else replace(batch, xb=(), known_axes=((), batch.axes[1]))
+        own = batch if self.has_loss_callbacks else replace(batch, xb=(), known_axes=((), batch.axes[1]))
         parts = engine.replicas.exchange_tensors(None if is_spare else (own.data, own.samples), engine.device)
         whole = join_batches([own.with_data(*part) for part in parts if part])
         first_row = sum(part[1] for part in parts[: engine.replicas.rank] if part) * (not is_spare)
@@ -205,7 +213,8 @@ class SharedProcesses(Processes):
     def joined_output(self, output: Any, axes: Any, is_spare: bool) -> Any:
         replicas = self.engine.replicas
         parts = replicas.exchange_tensors(None if is_spare else output, self.engine.device)
-        working = sum(part is not None for part in parts)
+        if self.engine.router.has_users_code:
+            self._draw_alike()
         if is_spare:  # its backward pass must run too, since the processes meet in it
             nothing = total([0 * each.sum() for each in tensors_in(output) if each.requires_grad] or [torch.zeros(())])
             joined = join([part for part in parts if part is not None], axes)
@@ -213,8 +222,21 @@ class SharedProcesses(Processes):
                 lambda x: x + nothing.to(x.dtype) if x.is_floating_point() and not x.is_meta else x, joined
             )
         # Every process has the whole gradient of what the loss itself holds, so its own part must count as often.
-        parts[replicas.rank] = map_tensors(partial(_with_gradient_times, working), output)
+        parts[replicas.rank] = map_tensors(partial(_with_gradient_times, replicas.count), output)
         return join([part for part in parts if part is not None], axes)
+
+    def _draw_alike(self) -> None:
+        "Take the first process's random state until the batch ends, since every process computes the same loss."
+        replicas, device = self.engine.replicas, self.engine.device
+        first = replicas.exchange(None if replicas.rank else RandomState(device))[0]
+        if replicas.rank:
+            self._own_random = self._own_random or RandomState()
+            first.restore(device)
+
+    def end_batch(self) -> None:
+        if self._own_random:
+            self._own_random.restore()
+        self._own_random = None
 
 
 @for_every_learner

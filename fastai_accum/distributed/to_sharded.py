@@ -79,7 +79,7 @@ def _join_processes(device: torch.device) -> None:
 
 
 def _units(model: nn.Module, blocks: Any) -> list[nn.Module]:
-    "A block that shares a weight with another place is left to the whole model's unit."
+    "Return the blocks to shard one by one. One that shares a weight with another place is sharded with the model."
     named = blocks_of(model) if isinstance(blocks, str) and blocks == "auto" else called_modules(model, blocks)
 
     def uses(module: nn.Module) -> Counter[Any]:

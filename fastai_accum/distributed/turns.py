@@ -39,7 +39,7 @@ class _Wish(IntEnum):
 
 @cache
 def host_group(world: Any) -> Any:
-    "The same processes over gloo, so that their messages do not wait for an accelerator."
+    "Return a group of the same processes over gloo, so that their messages do not wait for an accelerator."
     return dist.new_group(backend="gloo")
 
 
@@ -52,7 +52,7 @@ def _out_of_step(how: str) -> ValueError:
 
 
 class Turns:
-    "Those of the processes that hold the shards of `model`."
+    "Decides which pass the processes that hold the shards of `model` make next, since all must make each."
 
     def __init__(self, model: Any) -> None:
         self.model, self.host = model, Replicas(host_group(dist.group.WORLD))
@@ -97,7 +97,7 @@ class Turns:
         return not all(map(is_sharded, self.model.parameters()))
 
     def meet(self, value: Any = None) -> list[Any]:
-        "Every process's `value`, once none wants another pass."
+        "Return every process's `value`, once none wants another pass."
         return self._wait(_Wish.MEETING, value)
 
     def agreed(self, divisor: float) -> float:
@@ -142,7 +142,7 @@ class Turns:
         return output
 
     def _wait(self, wish: _Wish, value: Any = None, arguments: Any = None) -> list[Any]:
-        "Until `wish` is served. Gives the `value` of every process that has the same wish."
+        "Help the others until `wish` is served. Return the `value` of every process that has the same wish."
         while True:
             with DisableTorchFunction():
                 wishes, values, are_gathered = zip(*self.host.exchange((wish, value, self._is_gathered)), strict=True)
@@ -164,7 +164,7 @@ class Turns:
             return map_tensors(torch.clone, self.host.exchange_tensors(own, device_of(self.model))[lender])
 
     def _help(self, served: _Wish, own: _Wish, arguments: Any) -> None:
-        "A backward pass needs a forward pass first, in which all take part."
+        "Take part in a pass that others want. A backward pass needs a forward pass first, which all must make."
         if own is served is not _Wish.BACKWARD:
             return
         is_trial, goes_backward = served is _Wish.TRIAL, served is _Wish.BACKWARD and own is not served

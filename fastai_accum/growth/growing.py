@@ -1,4 +1,4 @@
-"""Which old parameter a new one continues"""
+"""Change a model between two updates, and carry its optimizer along"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -27,12 +27,12 @@ PREDECESSORS: Any = WeakIdKeyDictionary()
 
 
 def corner(old: Tensor) -> tuple[slice, ...]:
-    "Where the values of `old` lie in its widened successor."
+    "Return where the values of `old` lie in its widened successor."
     return tuple(slice(size) for size in old.shape)
 
 
 def widened(old: Tensor, like: Tensor) -> Tensor:
-    "`old` in the corner of zeros shaped `like`."
+    "Return zeros of the shape of `like`, with `old` in their corner."
     new = old.new_zeros(like.shape)
     new[corner(old)] = old
     return new
@@ -42,7 +42,7 @@ Grow: TypeAlias = Callable[[Any], nn.Module | None]
 
 
 def _split(learn: Learner, known: Iterable[Tensor]) -> list[list[Tensor]]:
-    "The splitter's groups. fastai's default one skips frozen parameters, which must stay for `unfreeze` to find."
+    "Return the splitter's groups. fastai's default one skips frozen parameters, which must stay for `unfreeze`."
     with requiring_grad(dict.fromkeys(known, True)):
         groups = list(learn.splitter(learn.model))
     groups = [groups] if isinstance(groups[0], Tensor) else groups
@@ -115,7 +115,7 @@ def _undone_on_error(learn: Learner) -> Iterator[None]:
 
 
 def _by_group(values: Any, sources: list[int]) -> Any:
-    "Hyper-parameters for the new groups, from those for the old."
+    "Return hyper-parameters for the new groups, from those for the old."
     values = L(values, use_list=None)
     return [values[source] for source in sources] if len(values) > 1 else values[0]
 
@@ -125,7 +125,7 @@ def _rescheduled(schedule: Callable[[float], Any], sources: list[int], position:
 
 
 def _find_extended(before: dict[str, tuple[Any, Tensor]], now: dict[str, nn.Parameter]) -> dict[Tensor, Tensor]:
-    "Those that have grown in place, with their old values. One in another's place is noted as its successor."
+    "Return the parameters that have grown in place, with their old values. Note any that has replaced a smaller one."
     resized: dict[Tensor, Tensor] = {}
     for name in before.keys() & now.keys():
         (old, values), new = before[name], now[name]

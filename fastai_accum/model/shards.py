@@ -12,7 +12,7 @@ from fastai_accum.utils.torch_private import is_sharded
 
 
 def laid_out_like(parameter: Any, tensor: Any) -> Tensor:
-    "`tensor` is the same on every process, so nothing is sent. One of another shape is held whole by each."
+    "Return `tensor`, which every process has whole, sharded as `parameter` is. One of another shape stays whole."
     if is_sharded(parameter) and not is_sharded(tensor) and tensor.ndim:
         from torch.distributed.tensor import distribute_tensor  # it takes a second, which plain fits can save
 
@@ -27,7 +27,7 @@ def state_for_model(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def state_for_optimizer(parameters: list[Tensor], state: dict[str, Any]) -> dict[str, Any]:
-    "fastai's state is a list, and torch's goes by the same numbers."
+    "Return an optimizer's `state`, laid out like its `parameters`. fastai keeps it in a list, and torch by index."
 
     def moved(index: Any, own: Any) -> Any:
         return map_tensors(lambda each: laid_out_like(parameters[index], each), own) if type(index) is int else own
@@ -49,7 +49,7 @@ def own_parameters(unit: nn.Module) -> set[Tensor]:
 
 
 def gathered_bytes(model: nn.Module) -> int:
-    "The most that lies gathered at once. On a CPU, gloo makes two more copies of what it sends, which no meter sees."
+    "Return the most that lies gathered at once. On a CPU, gloo makes two more copies, which no meter sees."
     sizes = [sum(each.nbytes for each in own_parameters(unit)) for unit in model.modules() if is_fully_sharded(unit)]
     copies = 2 * max(sizes) if sizes and device_of(model).type == "cpu" else 0
     return sum(sizes[:1]) + max(sizes[1:], default=0) + copies

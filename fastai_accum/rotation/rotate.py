@@ -28,7 +28,7 @@ def _size(parameters: set[Tensor]) -> int:
 
 
 def _fitting_parts(module: nn.Module, rotated: set[Tensor], most: float) -> list[set[Tensor]]:
-    "The module's parameters as one unit, or by child if they are more than may train at once."
+    "Return the module's parameters as one unit, or by child if they are more than may train at once."
     whole = rotated.intersection(module.parameters())
     if _size(whole) <= most:
         return [whole]
@@ -103,7 +103,7 @@ class RotateLayers(WindowCallback):
         )
 
     def _units(self, model: nn.Module, is_trainable: Callable[[Tensor], bool]) -> tuple[list[set[Tensor]], float]:
-        "The sets of parameters that take turns, and how many values may train at once."
+        "Return the sets of parameters that take turns, and how many values may train at once."
         model = unwrapped(model)
         chosen = repeated_blocks(model) if self._layers is None else select(model, self._layers, "layers")
         layers = outermost([layer for layer in chosen if isinstance(layer, nn.Module)])
@@ -124,10 +124,8 @@ class RotateLayers(WindowCallback):
         return [part for layer in layers for part in _fitting_parts(layer, rotated, most) if part], most
 
     def _setup(self, is_fit: bool) -> Setup:
-        if is_fit:
-            self._units(
-                self.learn.model, lambda parameter: parameter.requires_grad
-            )  # refuses before anything has acted
+        if is_fit:  # refuse before anything has acted
+            self._units(self.learn.model, lambda parameter: parameter.requires_grad)
         return Setup(contexts=(self._rotating,))
 
     def _for_reference(self, batches: int) -> "RotateLayers":

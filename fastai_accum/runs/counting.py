@@ -1,4 +1,4 @@
-"""Run an epoch window by window, for so many updates or to the loader's end"""
+"""Run an epoch update by update, for a fixed number of them or to the loader's end"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ from fastai_accum.utils.messages import plural
 
 
 class CountedEpochs(Epochs):
-    "Each is `length` updates, or with None one reading of the loader."
+    "Epochs of `length` updates each. With None, an epoch is one reading of the loader."
 
     keeps_place = False
 
@@ -61,7 +61,7 @@ class CountedEpochs(Epochs):
             launch_bar()
 
     def reader_of(self, dl: Any) -> Reader:
-        "A new one, if a callback has changed the loader."
+        "Return the reader of `dl`, which is a new one if a callback has changed the loader."
         own = own_loader(self.learn, dl)
         if not any(each.own is own and each.keeps_place == self.keeps_place for each in self._kept):
             self._kept[:] = [Reader(self.learn, dl, self.length is not None, self.keeps_place)]
@@ -105,10 +105,10 @@ class CountedEpochs(Epochs):
             yield found
 
     def after_update(self) -> None:
-        "All of its events have fired."
+        "Take note that an update is over, and all its events have fired."
 
     def _run_dry(self) -> None:
-        "This epoch is still validated, if it has trained. The next one finds nothing either."
+        "Warn that the data has run out. An epoch that has trained is still validated, and the next one ends the fit."
         if self.length is None:
             return
         if not self.is_dry:

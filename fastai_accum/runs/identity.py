@@ -68,17 +68,17 @@ def differences(then: Identity, now: Identity) -> list[Difference]:
 
 def outline_of(engine: Engine, length: int | None) -> dict[str, Any]:
     learn, dl = engine.learn, engine.learn.dls.train
-    size, per_window, opt = batch_size(dl), engine.updates.batches_per_update(dl), getattr(learn.opt, "opt", learn.opt)
+    size, per_update, opt = batch_size(dl), engine.updates.batches_per_update(dl), getattr(learn.opt, "opt", learn.opt)
     samples = samples_in_epoch(dl) or (len(dl) if has_length(dl) and not size else None)
     # Under AccumulateGradients the loader's batch is a micro-batch, which may change if the place can follow.
-    is_free = size and per_window and not (has_state(dl) or getattr(dl, "drop_last", False))
+    is_free = size and per_update and not (has_state(dl) or getattr(dl, "drop_last", False))
     steps = [getattr(each, "func", each).__name__ for each in getattr(opt, "cbs", ())]
     has_shards = engine.processes.is_sharded
     count = engine.replicas.count if has_shards else 1
     return {
         "sharding": "FSDP" if has_shards else None,
         "number of processes": engine.replicas.count,
-        "batch size": size * per_window * count if size and per_window else engine.updates.describe_size(),
+        "batch size": size * per_update * count if size and per_update else engine.updates.describe_size(),
         "batch size of the loader": None if is_free or not size else size if has_state(dl) else size * count,
         "dataset length": samples,
         "number of epochs": learn.n_epoch,

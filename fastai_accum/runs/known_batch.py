@@ -140,7 +140,7 @@ def noting_first_loss(engine: Engine, objects: Objects, known: dict[str, Any]) -
         if "loss" in known or loss_func is not own or not learn.training or IN_TRIAL.get():
             return loss_func(pred, *yb)
         known["loss"], start, arguments, lowered = None, RandomState(), None, autocast_dtype(engine.device)
-        with DisableTorchFunction(), may_fail():
+        with DisableTorchFunction(), may_fail(), swapped(learn, loss_func=own):  # the engine has put this in its place
             users = {LOSS, *(name for name, each in by_name(learn.cbs).items() if is_users(each))}
             arguments, is_sure = _kept((pred, *yb)), not any(name in users for name, _ in objects.changed())
         loss = loss_func(pred, *yb)

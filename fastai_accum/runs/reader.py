@@ -17,7 +17,7 @@ from fastai_accum.utils.nests import tensors_in
 
 
 def own_loader(learn: Learner, dl: Any) -> Any:
-    "The user's training loader, if `distrib_ctx` or `to_sharded` has wrapped it as `dl`."
+    "Return the user's training loader, which `distrib_ctx` or `to_sharded` may have wrapped as `dl`."
     if is_a(dl, "SharedDL"):
         return dl.original
     trainer = distributed_trainer(learn)
@@ -94,7 +94,7 @@ class Reader:
         return self._reading.resume(wanted) if wanted and not self.has_ended else self._reading.begin()
 
     def _dealt(self, engine: Engine, first: Any, is_new: bool) -> Any:
-        "This process's batch of the round that begins with `first`."
+        "Return this process's batch of the round that begins with `first`."
         replicas = engine.replicas
         assert self._reading is not None
         if is_new or self._deals is None:

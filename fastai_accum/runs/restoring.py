@@ -29,7 +29,7 @@ def generators_of(engine: Engine, reader: Reader) -> Generators:
     roots = {"dl": reader.dl, "dls": learn.dls, "loss": learn.loss_func}
     roots |= by_name(each for each in learn.cbs if not type(each).__module__.startswith("fastai_accum"))
     roots |= {f"model.{name}": module for name, module in model.named_modules()}
-    others = [learn, engine, engine, *(each for module in model.modules() for each in registries(module))]
+    others = [learn, engine, *(each for module in model.modules() for each in registries(module))]
     return Generators(roots, engine.device, others)
 
 
@@ -49,7 +49,7 @@ class Restoring:
         return decode(value, device_of(self.learn.model))
 
     def model(self) -> None:
-        "Take the first step."
+        "Grow the model as it had grown, and load its weights. This is the first of three steps."
         engine, weights, shared = self.engine, self.run.weights, self.found.shared
         engine.changes = [by_name(self.learn.cbs).get(name) for name in shared["changes"]]
         for callback in engine.changes * (not weights.has_layout_of(shared["weights"]) and not self.found.stop):
@@ -75,7 +75,7 @@ class Restoring:
             self.engine.warnings.once("settings", _OTHER_SETTINGS)
 
     def objects(self) -> None:
-        "Take the second step, and show the epochs that are left out."
+        "Put back the callbacks and the loss, and show the epochs that are left out. This is the second step."
         learn, self._lost = self.learn, self._put_objects_back(is_again=False)
         for bar in learn.cbs:
             if isinstance(bar, ProgressCallback) and "mbar" in vars(bar):
@@ -104,7 +104,7 @@ class Restoring:
         return f"{self.found.name} cannot be put back, because the fit had changed"
 
     def into_epoch(self, reader: Reader) -> int:
-        "Take the third step. Return how many of the epoch's batches are done."
+        "Put everything back once more, after `before_train`. Return how many of the epoch's batches are done."
         found, engine = self.found, self.engine
         if found.name.updates:
             engine.processes.settle()

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of them, and how it is put back"""
+"""Put the weights and the optimizer into a checkpoint, and back into a learner"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def _layout(state: dict[str, Any]) -> dict[str, str]:
 
 
 class Weights:
-    "Those of a learner's model, and what they were when the fit began."
+    "The weights of a learner's model, and what they were when the fit began."
 
     def __init__(self, engine: Engine) -> None:
         self.learn, self.freezer = engine.learn, engine.freezer
@@ -77,7 +77,7 @@ class Weights:
         return layout.keys() == {*saved["layout"], *saved["unchanged"]} and saved["layout"].items() <= layout.items()
 
     def difference(self, saved: dict[str, Any]) -> str | None:
-        "How this model is not the one that `saved` was trained from."
+        "Return how this model differs from the one that `saved` was trained from, if it does."
         state, own = self._state(), self._first_layout
         if not self.has_layout_of(saved) and own != saved["first_layout"]:
             theirs = saved["first_layout"] or {name: own.get(name, "") for name in saved["unchanged"]} | saved["layout"]
@@ -106,7 +106,7 @@ class Weights:
             self._load(own)
 
     def put_back(self, saved: dict[str, Any]) -> None:
-        "After `resume`. Loading them again would make an accumulating BatchNorm forget its estimates."
+        "Copy the `saved` values in again. Loading them would make an accumulating BatchNorm forget its estimates."
         for name, value in self._state().items():
             if isinstance(value, Tensor) and name in saved["changed"]:
                 value.detach().copy_(saved["changed"][name])
@@ -127,7 +127,7 @@ def describe_optimizer(engine: Engine) -> dict[str, Any]:
 
 
 def resume_optimizer(engine: Engine, saved: dict[str, Any]) -> None:
-    "`saved` is still encoded."
+    "Put back the optimizer, and which parameters train, from `saved`, which is still encoded."
     opt, parameters = engine.learn.opt, _parameters(engine.learn)
     opt.clear_state()  # two may not fit
     # torch's optimizers move each tensor to its parameter themselves.

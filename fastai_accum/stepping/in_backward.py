@@ -19,7 +19,7 @@ from fastai_accum.utils.fastai_private import STEP, distributed_trainer, is_dry_
 
 
 def obstacle_in(learn: Learner) -> str | None:
-    "What `StepInBackward` cannot work with, and the fix."
+    "Return what `StepInBackward` cannot work with in `learn`, and the fix."
     splitting = running(learn, MicroBatch)
     for callback in learn.cbs:
         if fix := callback.run and isinstance(callback, WindowCallback) and callback._needs_whole_gradient:

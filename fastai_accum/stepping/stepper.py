@@ -114,7 +114,7 @@ class Stepper:
             self._loss = None
 
     def _take_room_of_step(self, parameters: list[Tensor]) -> None:
-        "For a measurement."
+        "Take the memory that a step for these `parameters` would, for a dry run."
         if sizes := [each.nbytes for each in parameters]:
             room = self._cost.for_largest * max(sizes) + self._cost.for_all * sum(sizes)
             torch.empty(max(0, round(room)), dtype=torch.uint8, device=parameters[0].device)

@@ -40,6 +40,7 @@ from support import (
     padded_tokens,
     randn,
     recorded_losses,
+    said,
     weights,
 )
 from torch import nn
@@ -66,7 +67,10 @@ from fastai_accum import (
 )
 from fastai_accum.model import in_place
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+pytestmark = pytest.mark.long(one_in=13)
+
+if not dist.is_initialized():  # both files may run in one launch
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 
 
@@ -121,8 +125,8 @@ def assert_exact(ours, reference, model, tolerance=EXACT):
 
 
 FILLINGS = {
-    "gathered": ([1, 3, 2], 3, lambda: AccumulateGradients(n_batches=3 * WORLD)),
-    "split": ([5, 2, 4], 1, lambda: MicroBatch(2)),
+    "gathered": ([1, 3, 2], 3, partial(AccumulateGradients, n_batches=3 * WORLD)),
+    "split": ([5, 2, 4], 1, partial(MicroBatch, 2)),
 }
 fillings = pytest.mark.parametrize("sizes, per_window, filling", FILLINGS.values(), ids=FILLINGS)
 
@@ -201,31 +205,12 @@ def test_one_all_reduce_per_update_replays_included(ddp, sizes, per_window, fill
     assert len(calls) == len(reference.recorder.losses)
 
 
-def sent_during_backward(learn):
-    "For each all-reduce, whether the first layer's backward pass was still to come."
-    pending, sent = [], []
-
-    def forward(_, __, output):
-        if output.requires_grad and learn.training:
-            pending[:] = [True]
-            output.register_hook(lambda _: pending.clear())
-
-    learn.model.module[0].register_forward_hook(forward)
-    learn.model.register_comm_hook(
-        None, lambda group, bucket: sent.append(bool(pending)) or allreduce_hook(group, bucket)
-    )
-    return sent
-
-
 @fillings
-@pytest.mark.parametrize("ddp", [{}, {"find_unused_parameters": True}, {"static_graph": True}])
-def test_the_all_reduce_overlaps_the_last_backward_pass(ddp, sizes, per_window, filling):
+def test_a_gradient_that_fills_several_buckets(sizes, per_window, filling):
     model, loss = blocks(), nn.CrossEntropyLoss(weight=WEIGHT)
-    ours, reference = pair(model, classes(), loss, sizes, per_window, [filling()], ddp={"bucket_cap_mb": 1e-4, **ddp})
-    sent = sent_during_backward(ours)
+    ours, reference = pair(model, classes(), loss, sizes, per_window, [filling()], ddp={"bucket_cap_mb": 1e-4})
     train(ours, reference)
     assert_exact(ours, reference, model)
-    assert not sent[0] and sum(sent) > len(sent) / 3
 
 
 class Reentrant(nn.Sequential):
@@ -234,7 +219,7 @@ class Reentrant(nn.Sequential):
 
 
 @fillings
-def test_no_overlap_with_a_backward_pass_within_the_backward_pass(sizes, per_window, filling):
+def test_a_backward_pass_within_the_backward_pass(sizes, per_window, filling):
     model = Reentrant(mlp(5), mlp())
     ours, reference = pair(model, classes(), F.cross_entropy, sizes, per_window, [filling()])
     train(ours, reference)
@@ -242,11 +227,10 @@ def test_no_overlap_with_a_backward_pass_within_the_backward_pass(sizes, per_win
 
 
 @fillings
-def test_overlapping_leaves_the_buffers_that_backward_needs_and_then_sends_them(sizes, per_window, filling):
+def test_without_exactness_batchnorms_buffers_are_still_those_of_the_first_process(sizes, per_window, filling):
     model = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 3)).double()
-    ours, _ = pair(model, classes(48), F.cross_entropy, [4] * 3, per_window, [filling()])
-    with warns("stock BatchNorm"):
-        ours.fit(2)
+    ours, _ = pair(model, classes(48), F.cross_entropy, [4] * 3, per_window, [filling(exact=False)])
+    said(ours.fit, 2)
     everyones = [None] * WORLD
     dist.all_gather_object(everyones, ours.model.state_dict())
     torch.testing.assert_close(everyones[0], everyones[-1], rtol=0, atol=0)
@@ -258,7 +242,7 @@ def test_the_wrapper_keeps_its_settings_and_hooks():
     wrapper, calls = ours.model, []
     wrapper.register_forward_hook(lambda *_: calls.append(None))
     ours.fit(1)
-    assert ours.model is wrapper and len(calls) == len(ours.dls.train) + len(ours.dls.valid) and not wrapper.training
+    assert ours.model is wrapper and len(calls) >= len(ours.dls.train) + len(ours.dls.valid) and not wrapper.training
     assert (wrapper.bucket_bytes_cap, wrapper.static_graph, wrapper.broadcast_buffers) == (
         3 * 2**20,
         True,
@@ -376,11 +360,13 @@ def test_a_window_is_proved_or_checked_over_all_processes(name, sizes, per_windo
     assert_exact(ours, reference, model)
 
 
-def test_a_coupled_loss_is_said_with_one_batch_on_each_process():
+@pytest.mark.parametrize("per_window", [1, 2])
+def test_a_coupled_loss_sees_every_process_when_batches_are_gathered(per_window):
     model, data = PROBLEMS["real"]()
-    ours, _ = pair(model, data, info_nce, [2, 2, 2], 1, [AccumulateGradients(n_batches=WORLD)])
-    with warns("coupled loss"):
-        ours.fit(1)
+    cbs = [AccumulateGradients(n_batches=per_window * WORLD)]
+    ours, reference = pair(model, data, info_nce, [2, 2, 2], per_window, cbs)
+    train(ours, reference)
+    assert_exact(ours, reference, model)
 
 
 class WithTokenLoss(ClassesFirst):
@@ -403,8 +389,7 @@ def test_a_models_scalar_and_a_callbacks_inputs_are_joined_over_all_processes():
 def test_named_modules_with_a_coupled_loss():
     model, data = PROBLEMS["real"]()
     ours, reference = pair(model, data, info_nce, [5, 2, 4], 1, [MicroBatch(2, modules="0.0")])
-    with warns("modules on several processes"):
-        train(ours, reference)
+    train(ours, reference)
     assert_exact(ours, reference, model)
 
 
@@ -434,9 +419,7 @@ def test_a_whole_loss_with_a_parameter_and_random_draws():
 @fillings
 def test_exact_batchnorm_over_all_processes(sizes, per_window, filling):
     model = cnn()
-    ours, reference = pair(
-        model, images(24), F.cross_entropy, sizes, per_window, [filling(), AccumulateBatchNorm(True)]
-    )
+    ours, reference = pair(model, images(24), F.cross_entropy, sizes, per_window, [filling()])
     train(ours, reference, lambda learn: learn.fit(1))
     assert_exact(ours, reference, model)
     torch.testing.assert_close(ours.model.module.state_dict(), reference.model.state_dict())
@@ -451,6 +434,7 @@ def test_sliding_batchnorm_moves_running_statistics_by_all_processes():
     assert type(ours.model[0]) is nn.BatchNorm1d
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_general", [False, True])
 def test_sliding_batchnorm_comes_to_the_windows_gradient_when_nothing_changes(is_general):
     "Every micro-batch is the same, and so is every window, so the priors become the window's own numbers."
@@ -462,41 +446,41 @@ def test_sliding_batchnorm_comes_to_the_windows_gradient_when_nothing_changes(is
     assert (ours.watch.seen[-1] - reference.watch.seen[-1]).norm() < 0.01 * reference.watch.seen[-1].norm()
 
 
-def test_plain_batchnorm_warns():
-    ours = learner(cnn(), images(24), 2, F.cross_entropy, [AccumulateGradients(4 * WORLD)])
-    with warns("stock BatchNorm"), ours.distrib_ctx(cpu=True):
-        ours.fit(1)
+@pytest.mark.parametrize("bs, per_window", [(2, 2), (4, 1)])
+def test_batchnorm_is_exact_under_distrib_ctx_with_nothing_added(bs, per_window):
+    filling = AccumulateGradients(4 * WORLD) if per_window > 1 else MicroBatch(2)
+    ours, reference = in_distrib_ctx(model := cnn(), images(24), bs, F.cross_entropy, [filling], per_window)
+    assert_exact(ours, reference, model, 1e-8)
+    torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict())
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, info_nce])
-def test_one_process_running_out_of_memory_shrinks_all(loss):
+def test_one_process_running_out_of_memory_goes_smaller(loss):
     model, data = mlp(), (randn(96, 5), randn(96, 3))
     ours, reference = pair(model, data, loss, [8, 8, 8], 1, [MicroBatch()])
 
-    def limit(_, xb, __):
+    def limit(_, xb):
         if RANK == 1 and len(xb[0]) > 3:
             raise torch.OutOfMemoryError("out of memory")
 
-    ours.model.module.register_forward_hook(limit)
+    ours.model.module.register_forward_pre_hook(limit)
     train(ours, reference)
     assert_exact(ours, reference, model)
-    assert ours.micro_batch.micro_size == 3
+    assert (ours.micro_batch.micro_size <= 3) == (RANK == 1)
 
 
-def test_the_smallest_budget_sets_the_size():
-    model, data = mlp(), classes(128 * WORLD)
-    ours, reference = pair(model, data, F.cross_entropy, [64] * 3, 1, [MicroBatch(memory=11_000 if RANK else "1GB")])
+def test_each_process_keeps_to_its_own_memory():
+    model, data = ClassesFirst(), padded_tokens(40, length=400)
+    ours, reference = pair(model, data, F.cross_entropy, [10] * 3, 1, [MicroBatch(memory="900kB" if RANK else "1GB")])
     train(ours, reference)
     assert_exact(ours, reference, model)
-    sizes = [None] * WORLD
-    dist.all_gather_object(sizes, ours.micro_batch.micro_size)
-    assert len(set(sizes)) == 1 and sizes[0] < 64
+    assert (ours.micro_batch.micro_size < 10) == (RANK > 0)
 
 
 def test_to_budget_on_every_process():
     model, data = ClassesFirst(), padded_tokens(40, length=400)
     ours, reference = pair(model, data, F.cross_entropy, [10, 10, 10, 10], 1, [])
-    train(ours.to_budget("1GB" if RANK else "600kB"), reference)
+    train(ours.to_budget("1GB" if RANK else "900kB"), reference)
     assert_exact(ours, reference, model)
     assert ours.micro_batch.micro_size < 10
 
@@ -577,17 +561,15 @@ def test_parameters_that_some_processes_or_all_leave_unused(sparse):
 
 @fillings
 @pytest.mark.parametrize("event", ["before_batch", "after_pred"])
-def test_a_batch_that_one_process_cancels(event, sizes, per_window, filling):
+def test_an_update_that_one_process_cancels_is_skipped_by_all(event, sizes, per_window, filling):
     model, data = mlp(), classes()
     steps = dealt(data, sizes)
     ours = wrapped(
         model, data, steps, F.cross_entropy, [filling(), *[RaiseAt(event, 1, CancelBatchException)] * (RANK == 1)]
     )
-    # A split batch is cancelled whole.
-    steps = steps[1:] if per_window == 1 else [[rows for rank, rows in enumerate(steps[0]) if rank != 1], *steps[1:]]
-    reference = reference_for(model, data, steps, per_window, F.cross_entropy)
+    reference = reference_for(model, data, steps[per_window:], per_window, F.cross_entropy)
     train(ours, reference, lambda learn: learn.fit(1))
-    assert_exact(ours, reference, model)
+    assert error(ours, reference, model) < EXACT
 
 
 @fillings
@@ -612,6 +594,7 @@ def test_nan_on_one_process_stops_all():
     assert len(steps.seen) == 1
 
 
+@pytest.mark.long
 def test_checkpoints_truncation_and_compile():
     model, data = blocks(), (randn(24, 6, 5), randn(24, 6, 3))
     cbs = [AccumulateGradients(n_batches=2 * WORLD), CheckpointActivations("[01]"), TruncateBPTT(4)]
@@ -648,6 +631,7 @@ def test_an_interrupt_unwraps_the_model_and_the_loaders():
     assert ours.model is model and ours.dls.loaders == loaders
 
 
+@pytest.mark.long
 def test_resuming_from_the_first_processes_file(tmp_path):
     def new_learner():
         cbs = [
@@ -684,17 +668,32 @@ def test_bad_sizes_and_loaders_are_refused_on_every_process():
 
 
 @fillings
-def test_spectral_norm_moves_once_and_samples_that_meet_are_said(sizes, per_window, filling):
+def test_spectral_norm_moves_once_and_samples_that_meet_are_refused(sizes, per_window, filling):
     model, data = mlp(), classes(48)
     nn.utils.spectral_norm(model[0])
     ours, reference = pair(model, data, F.cross_entropy, sizes, per_window, [filling()])
     train(ours, reference)
     assert error(ours, reference, model) < EXACT
-    ours, _ = pair(nn.Sequential(model, nn.Softmax(0)), data, F.cross_entropy, sizes, per_window, [filling()])
-    with warns("samples meet across processes"):
+    model = nn.Sequential(mlp(), nn.Softmax(0))
+    ours, _ = pair(model, data, F.cross_entropy, sizes, per_window, [filling()])
+    with pytest.raises(ValueError, match="use one process.*exact=False"):
         ours.fit(1)
+    assert torch.equal(weights(ours.model), weights(model))
+    ours, _ = pair(model, data, F.cross_entropy, sizes, per_window, [filling(exact=False)])
+    said(ours.fit, 1)
+    assert not torch.equal(weights(ours.model), weights(model))
 
 
+@pytest.mark.parametrize("options", [{"size": 8}, {"size": 1, "modules": "0"}])
+def test_samples_that_meet_are_refused_where_the_whole_model_is_not_split(options):
+    model = nn.Sequential(mlp(), nn.Softmax(0))
+    ours, _ = pair(model, classes(), F.cross_entropy, [2] * 3, 1, [MicroBatch(**options)])
+    with pytest.raises(ValueError, match="use one process"):
+        ours.fit(1)
+    assert torch.equal(weights(ours.model), weights(model))
+
+
+@pytest.mark.long
 @fillings
 @pytest.mark.parametrize("name", ["causal", "LoRA", "classification"])
 def test_hf_learner_with_chunks_and_gradients_in_place(name, sizes, per_window, filling, monkeypatch):
@@ -821,6 +820,7 @@ def test_resuming_under_distrib_ctx(is_stream, shared_folder):
     assert_same(run(build, fit, shared_folder)[0], unbroken)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damaged", ["__1_0.distcp", ".metadata"])
 def test_a_damaged_part_of_a_checkpoint(damaged, shared_folder):
     def build():

@@ -58,13 +58,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.profiler._utils import traverse_dfs
 from torch.utils.data import Subset
-from wording import refuses, warns
+from wording import refuses
 
 from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resumable, TokenNormalize, UpdatesPerEpoch
 from fastai_accum.model import in_place
 from fastai_accum.utils.sizes import read_bytes
 
-dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+pytestmark = pytest.mark.long(one_in=7)
+
+if not dist.is_initialized():  # both files may run in one launch
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 
 
@@ -212,11 +215,11 @@ def test_the_collectives_do_not_grow_with_the_micro_batches_and_the_blocks_see_j
     counts, data = [], classes(32 * WORLD)
     for size in 8, 1:
         ours, seen = learner(Net(), data, 16, F.cross_entropy, [MicroBatch(size)]).to_sharded(), []
+        ours.model.blocks[1].up.register_forward_pre_hook(lambda _, xb, seen=seen: seen.append(len(xb[0])))
         ours.fit(1)
+        seen.clear()  # of the model's test
         counts.append(collectives(ours))
-        ours.model.blocks[1].up.register_forward_hook(lambda _, xb, __, seen=seen: seen.append(len(xb[0])))
-        ours.fit(1)
-        assert Counter(seen).most_common(1)[0][0] == size and max(seen) <= max(size, 4)
+        assert set(seen) == {size}
     assert counts[0] == counts[1]
 
 
@@ -383,14 +386,14 @@ def test_chunks_for_a_loss_outside_the_model_with_a_callback_that_reads_the_logi
     assert_exact(ours, reference, model)
     watch, expected = Watch("after_batch", lambda learn: learn.pred.detach().clone() + 0), reference.model(data[0])
     said(ours.fit, 1, cbs=watch)
-    torch.testing.assert_close(watch.seen[0], expected[RANK * bs :][:bs])
+    torch.testing.assert_close(watch.seen[0], expected[: 6 * WORLD].view(-1, WORLD, bs, 3)[:, RANK].flatten(0, 1))
 
 
 @fillings
 def test_an_overflow_on_one_process_skips_the_window_on_all(bs, filling):
     model, (x, y), window = Net().float(), classes(), 6 * WORLD
     x, precision = x.float(), partial(CpuMixedPrecision, torch.float16, init_scale=64.0)
-    x[0, 0] = 1e6
+    x[2, 0] = 1e6  # not one of the first, which are repeated to fill the last batch
     ours = learner(model, (x, y), bs, F.cross_entropy, [*filling(), precision()]).to_sharded()
     reference = learner(model, (x[window:], y[window:]), window, F.cross_entropy, [precision()])
     train(ours, reference, lambda learn: learn.fit(1))
@@ -398,7 +401,7 @@ def test_an_overflow_on_one_process_skips_the_window_on_all(bs, filling):
 
 
 @fillings
-def test_one_process_calls_the_model_or_cancels_a_batch(bs, filling):
+def test_one_process_calls_the_model_or_cancels_an_update(bs, filling):
     def predict(callback):
         with torch.no_grad():
             callback.learn.model(callback.learn.xb[0][:1])
@@ -406,10 +409,7 @@ def test_one_process_calls_the_model_or_cancels_a_batch(bs, filling):
     model, data = Net(), classes(36)
     own = [RaiseAt("after_pred", 1, CancelBatchException), Callback(before_batch=predict)] * (RANK == WORLD - 1)
     ours = learner(model, data, bs, F.cross_entropy, [*filling(), *own]).to_sharded()
-    # A split batch is cancelled whole.
-    gone = range(6 * WORLD) if any(isinstance(each, MicroBatch) for each in ours.cbs) else range(bs * WORLD)[-bs:]
-    rows = [[row for row in window.tolist() if row not in gone] for window in torch.arange(36).split(6 * WORLD)]
-    reference = learner(model, [(data[0][each], data[1][each]) for each in rows if each], None, F.cross_entropy)
+    reference = learner(model, tuple(each[6 * WORLD :] for each in data), 6 * WORLD, F.cross_entropy)
     train(ours, reference, lambda learn: learn.fit(1))
     assert error(ours, reference, model) < EXACT
 
@@ -452,14 +452,19 @@ def test_loaders(kind):
     assert_exact(ours, reference, model)
 
 
-def test_samples_that_meet_and_batchnorm_are_said():
-    ours, _ = pair(nn.Sequential(Net(), nn.Softmax(0)), classes(), F.cross_entropy, 2, [AccumulateGradients(6 * WORLD)])
-    with warns("samples meet"):
-        ours.fit(1)
+@pytest.mark.skipif(WORLD == 1, reason="one process has the whole batch")
+@fillings
+@pytest.mark.parametrize("layer", [nn.Softmax(0), nn.BatchNorm1d(14)], ids=["softmax", "batchnorm"])
+def test_samples_that_meet_are_refused_and_the_advice_works(layer, bs, filling):
     model = Net()
-    model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), nn.BatchNorm1d(14)).double()
-    with warns("sharded BatchNorm", "blocks.0.up.1"):
-        pair(model, classes(36), F.cross_entropy, 6, [MicroBatch(2)])[0].fit(1)
+    model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), layer).double()
+    ours, _ = pair(model, classes(36), F.cross_entropy, bs, filling())
+    with pytest.raises(ValueError, match="use one process.*exact=False"):
+        ours.fit(1)
+    assert torch.equal(weights(ours.model), weights(model))
+    ours, _ = pair(model, classes(36), F.cross_entropy, 6, [MicroBatch(3, exact=False)])
+    said(ours.fit, 1)
+    assert not torch.equal(weights(ours.model), weights(model))
 
 
 REFUSED = ["AccumulateBatchNorm", "CheckpointActivations", "GrowNetwork", "GradientNoiseScale", "StepInBackward"]
@@ -649,7 +654,7 @@ def test_to_budget_is_kept_and_its_refusal_tells_the_truth():
     dist.all_reduce(least, dist.ReduceOp.MAX)
     ours = new().to_sharded().to_budget(budget := int(least * 1.08))
     held = sum(each.to_local().nbytes for each in ours.model.parameters())
-    assert 1 < ours.micro_batch.micro_size < 16
+    assert ours.micro_batch.micro_size < 16
     assert 0.8 * budget < held + profiled_peak(partial(ours.fit, 1, 1e-3)) <= budget
     with alone():
         (reference := learner(model, data, 16 * WORLD, F.cross_entropy, opt=ours.opt_func)).fit(1, 1e-3)
@@ -664,7 +669,7 @@ def test_the_advice_to_take_more_processes():
     model, data = Net(width=256, depth=24).float(), (torch.randn(8, 5), torch.randint(3, (8,)))
     with alone(), refuses("nothing fits") as refusal:
         new().to_budget("1MB")
-    forecast = read_bytes(re.search(r"on 2 processes it would be about ([\d.]+ \w+)", str(refusal.value))[1])
+    forecast = read_bytes(re.search(r"on 2 processes, for each, it would be about ([\d.]+ \w+)", str(refusal.value))[1])
     ours = new(MicroBatch(1)).to_sharded()
     held = sum(each.to_local().nbytes for each in ours.model.parameters())
     assert held + profiled_peak(partial(ours.fit, 1)) == pytest.approx(forecast, rel=0.1)

@@ -20,14 +20,21 @@ from fastai_accum import AccumulateGradients
 
 PYTEST = ["-m", "pytest", "-qx", "-p", "no:cacheprovider"]
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {}"
+CAN_SHARD = hasattr(FSDPModule, "reset_iter_state")
 
 
-def launch(launcher, processes, *arguments, tests="on_every_process.py"):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", *launcher.split(), *PYTEST, str(Path(__file__).parent / tests), *arguments]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
-    assert result.returncode == 0 and result.stdout.count(" passed") == processes, result.stdout + result.stderr
+@pytest.fixture
+def launch(pytestconfig):
+    def launch(launcher, processes, files, chosen=""):
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
+        environment |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        paths = [str(Path(__file__).parent / f"on_every_{name}.py") for name in files]
+        options = ["-k", chosen] * bool(chosen) + ["--long"] * pytestconfig.getoption("--long")
+        command = [sys.executable, "-m", *launcher.split(), *PYTEST, *paths, *options]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
+        assert result.returncode == 0 and result.stdout.count(" passed") == processes, result.stdout + result.stderr
+
+    return launch
 
 
 def accelerate_launch():
@@ -38,24 +45,26 @@ def accelerate_launch():
 
 
 @pytest.mark.slow
-def test_two_processes_under_accelerate_launch():
-    launch(accelerate_launch(), 2)
+def test_two_processes_under_accelerate_launch(launch):
+    launch(accelerate_launch(), 2, ["process", "shard"] if CAN_SHARD else ["process"])
 
 
 @pytest.mark.slow
-def test_three_processes_under_torchrun():
+@pytest.mark.long
+def test_three_processes_under_torchrun(launch):
     chosen = "repeats or without_tokens or global or info_nce or batchnorm or grown or rotate or all_reduce or cancels"
-    launch(TORCHRUN.format(3), 3, "-k", chosen)
+    launch(TORCHRUN.format(3), 3, ["process"], chosen)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="sharding needs a newer torch")
-def test_a_sharded_model_on_three_processes_then_two_then_one(tmp_path, monkeypatch):
+@pytest.mark.long
+@pytest.mark.skipif(not CAN_SHARD, reason="sharding needs a newer torch")
+def test_a_sharded_model_on_three_processes_then_two_then_one(launch, tmp_path, monkeypatch):
     monkeypatch.setenv("RUN_FOLDER", str(tmp_path))
     chosen = "next_number or metrics or without_tokens or uneven"
-    launch(TORCHRUN.format(3), 3, "-k", chosen, tests="on_every_shard.py")
-    launch(accelerate_launch(), 2, tests="on_every_shard.py")
-    launch(TORCHRUN.format(1), 1, "-k", chosen, tests="on_every_shard.py")
+    launch(TORCHRUN.format(3), 3, ["shard"], chosen)
+    launch(TORCHRUN.format(2), 2, ["shard"], "next_number")
+    launch(TORCHRUN.format(1), 1, ["shard"], chosen)
 
 
 @pytest.mark.parametrize("kind, name", [("DEEPSPEED", "DeepSpeed"), ("FSDP", "FSDP"), ("MEGATRON_LM", "MEGATRON_LM")])

@@ -78,6 +78,7 @@ FILLINGS = {
 }
 
 
+@pytest.mark.long(one_in=7)
 @pytest.mark.parametrize("filling", FILLINGS)
 @pytest.mark.parametrize("grow", [add_below, wrap])
 @pytest.mark.parametrize("at, warmup", [([2], 0), ([0], 2), ([2, 6], 3)])
@@ -126,6 +127,7 @@ def deepen_and_widen(model):
     model.insert(3, IdentityBlock(nn.Sequential(nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6))))
 
 
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("opt", EVERY_OPTIMIZER)
 def test_nothing_old_moves_by_a_bit_in_the_warm_up(opt):
     def state(learn):

@@ -41,6 +41,7 @@ def active_blocks():
     )
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize(
     "bs, filling", [(16, list), (4, lambda: [AccumulateGradients(16)]), (16, lambda: [MicroBatch(5)])]
 )
@@ -79,6 +80,7 @@ def test_resting_layers_hold_nothing_and_do_not_move(opt):
         assert [index for index in range(8) if not torch.equal(old[index], new[index])] == blocks == holding
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.lists(st.integers(4, 12), min_size=4, max_size=8), st.floats(0.3, 1), st.integers(0, 99))
 def test_uneven_layers_stay_within_the_fraction_and_all_get_a_turn(widths, fraction, seed):
@@ -95,6 +97,7 @@ def test_a_layer_above_the_fraction_warns():
         learner(stack([2, 2, 99]), classes(), 16, F.cross_entropy, [RotateLayers(0.25)]).fit(1)
 
 
+@pytest.mark.long(one_in=5)
 @pytest.mark.parametrize(
     "make, name, count",
     [

@@ -26,6 +26,8 @@ from wording import refuses, warns
 from fastai_accum import AccumulateGradients, Resumable, UpdatesPerEpoch
 from fastai_accum.runs.values import decode, encode
 
+pytestmark = pytest.mark.long(one_in=17)
+
 
 def build(*cbs, every=2, keep=2, bs=8, samples=37, model=noisy_mlp, **options):
     model, data = model(), classes(samples)
@@ -235,7 +237,7 @@ def test_bad_arguments(arguments):
 
 @pytest.mark.parametrize(
     ("event", "count", "saved"),
-    [("after_pred", 3, "update000002"), ("before_validate", 1, "update000006"), ("before_validate", 3, "end")],
+    [("after_pred", 2, "update000002"), ("before_validate", 1, "update000006"), ("before_validate", 3, "end")],
 )
 def test_sigterm_finishes_the_update_saves_and_exits(event, count, saved, tmp_path):
     def terminate(_):
@@ -245,11 +247,13 @@ def test_sigterm_finishes_the_update_saves_and_exits(event, count, saved, tmp_pa
     def own_handler(*_):
         seen.append(checkpoints(tmp_path))
 
-    make = partial(build, AccumulateGradients(8), bs=4, every=100)
+    def make():
+        return build(AccumulateGradients(8), Callback(**{event: terminate}), bs=4, every=100)
+
     events, seen, before = itertools.count(1), [], signal.signal(signal.SIGTERM, own_handler)
     try:
         with pytest.raises(SystemExit, match="143"):
-            run(partial(make, Callback(**{event: terminate})), three_epochs, tmp_path)
+            run(make, three_epochs, tmp_path)
     finally:
         assert signal.signal(signal.SIGTERM, before) is own_handler
     assert len(seen) == 1 and f"fit1-{saved}.pt" in seen[0]

@@ -23,6 +23,8 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
 from wording import refuses
 
+pytestmark = pytest.mark.long(one_in=17)
+
 ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW)
 
 

@@ -21,6 +21,8 @@ from wording import refuses, warns
 
 from fastai_accum import AccumulateGradients, MicroBatch, Resumable, UpdatesPerEpoch
 
+pytestmark = pytest.mark.long(one_in=17)
+
 WAYS = {"alone": (8, list), "split": (8, lambda: [MicroBatch(3)]), "gathered": (2, lambda: [AccumulateGradients(8)])}
 GLOBAL_RNG = np.random.RandomState()
 
@@ -120,6 +122,7 @@ def test_streams(kind, way):
     check_resuming(builder(STREAMS[kind], way, 4), stops=stops)
 
 
+@pytest.mark.long
 @settings(max_examples=12)
 @given(
     st.sampled_from([name for name in SIZED | STREAMS if "workers" not in name and name != "dropped items"]),
@@ -248,6 +251,7 @@ def test_a_budget_on_a_stream():
     check_resuming(build, stops=(2, 3, 4))
 
 
+@pytest.mark.long
 def test_a_language_model_with_its_hidden_state():
     def build():
         texts = [torch.randint(20, (length,)) for length in range(10, 22)]

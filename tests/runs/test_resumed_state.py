@@ -34,6 +34,8 @@ from fastai_accum import (
     widen,
 )
 
+pytestmark = pytest.mark.long(one_in=17)
+
 
 def shuffled(data, bs):
     return DataLoader(list(zip(*data, strict=True)), bs, shuffle=True)
@@ -99,8 +101,7 @@ def test_our_callbacks(name):
 
     pair = check_resuming(build, train, stops=(3, 2, 3, 2, 3, 3))
     public = (
-        [{k: v for k, v in vars(cb).items() if k in ("passes", "noise_scales", "grown_at")} for cb in learn.cbs]
-        for learn in pair
+        [{k: v for k, v in vars(cb).items() if k in ("noise_scales", "grown_at")} for cb in learn.cbs] for learn in pair
     )
     np.testing.assert_equal(*public)
 

@@ -20,6 +20,8 @@ from wording import refuses, warns
 
 from fastai_accum import AccumulateGradients, CheckpointActivations, MicroBatch, UpdatesPerEpoch
 
+pytestmark = pytest.mark.long(one_in=17)
+
 WAYS = {"alone": (8, list), "split": (8, lambda: [MicroBatch(3)]), "gathered": (2, lambda: [AccumulateGradients(8)])}
 
 
@@ -76,6 +78,7 @@ def test_the_data_goes_on_and_starts_again(kind, way):
     assert [*map(list, ours.recorder.values)] == [pytest.approx(list(row)) for row in plain.recorder.values]
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.integers(2, 30), st.integers(1, 6), st.sampled_from(list(WAYS)), st.sampled_from(["mean", "sum"]))
 def test_any_lengths(samples, n, way, reduction):
@@ -168,7 +171,7 @@ def test_the_bar_and_early_stopping_go_by_these_epochs():
     cbs = [UpdatesPerEpoch(2), AccumulateGradients(4), EarlyStoppingCallback(min_delta=9, patience=2), bar]
     learn = on(TorchLoader(Stream(numbered(9), endless=True), 2), mlp(), classes(8), cbs, progress=True)
     learn.fit(9)
-    assert bar.seen == [(index, 4, 2) for index in range(4)] * 3
+    assert bar.seen == [(0, 2, 2), (1, 2, 2)] * 3
 
 
 def test_a_callback_may_change_the_loader_or_validate():

@@ -33,6 +33,8 @@ from wording import refuses, warns
 from fastai_accum import MicroBatch, Resumable, RotateLayers
 from fastai_accum.runs.matching import VISITED
 
+pytestmark = pytest.mark.long(one_in=17)
+
 torch.manual_seed(0)
 DATA = classes(40)
 
@@ -291,6 +293,7 @@ def test_the_loss_and_the_data_see_each_sample_once(tmp_path):
 # In a notebook
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=2), st.sampled_from([1, 3, 500]), st.booleans())
 def test_ctrl_c_and_the_same_cell(stops, every, is_fine_tune):

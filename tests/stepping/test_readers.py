@@ -16,6 +16,8 @@ from wording import refuses, warns
 
 from fastai_accum import MicroBatch, StepInBackward
 
+pytestmark = pytest.mark.long(one_in=7)
+
 
 def stepping(*cbs, model=None, **options):
     return learner(model or Net(), classes(), 16, F.cross_entropy, [MicroBatch(4), StepInBackward(), *cbs], **options)
@@ -160,6 +162,7 @@ def tight_budget(learn):
     return int(3.5 * weights(learn.model).nbytes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("change", [with_hook, lambda learn: learn.add_cb(ClipLater())], ids=["hook", "subclass"])
 def test_the_budget_does_not_choose_it_where_it_cannot_be_sure(change, when):
@@ -173,6 +176,7 @@ def test_the_budget_does_not_choose_it_where_it_cannot_be_sure(change, when):
     assert torch.equal(weights(learn.model), start)
 
 
+@pytest.mark.long
 def test_the_refusal_says_how_to_have_it_anyway():
     learn, plain = wide(Callback(after_step=lambda _: None), opt=Adam), wide(opt=Adam)
     with pytest.raises(ValueError, match=r"Callback.after_step may use the gradients.*add StepInBackward\(\)"):

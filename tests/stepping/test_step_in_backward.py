@@ -31,6 +31,8 @@ from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resu
 from fastai_accum.measure.held import optimizer_cost
 from fastai_accum.utils.sizes import read_bytes
 
+pytestmark = pytest.mark.long(one_in=13)
+
 OPTIMIZERS = [SGD, partial(SGD, mom=0.9), Adam, RAdam, Lamb, partial(OptimWrapper, opt=torch.optim.AdamW)]
 
 
@@ -78,6 +80,7 @@ def test_optimizers_with_schedules_groups_and_a_tied_weight(opt, size):
     assert stepped_error(Net(), size, opt=opt) < EXACT
 
 
+@pytest.mark.long
 @settings(max_examples=25)
 @given(st.lists(st.integers(0, 3), min_size=2, max_size=6), st.integers(1, 9), st.sampled_from([None, 1, 2, "inf"]))
 def test_blocks_that_run_twice_or_never_with_any_clipping(order, size, norm):
@@ -87,8 +90,19 @@ def test_blocks_that_run_twice_or_never_with_any_clipping(order, size, norm):
     assert stepped_error(Net(order), size, shared=clipping) < EXACT
 
 
+def test_a_block_that_runs_twice_and_one_that_never_does():
+    assert stepped_error(Net([2, 0, 2]), 5, shared=lambda: [GradientClip(0.05, 1.0)]) < EXACT
+
+
 def test_a_coupled_loss():
     assert stepped_error(Net(), loss=lambda pred, y: F.cross_entropy(pred - pred.mean(0), y).sqrt()) < EXACT
+
+
+def test_batchnorm_in_the_blocks():
+    model = Net()
+    for block in model.blocks:
+        block.norm = nn.BatchNorm1d(6).double()
+    assert stepped_error(model) < EXACT
 
 
 @pytest.mark.parametrize("opt", OPTIMIZERS[2::3], ids=range(2))
@@ -163,6 +177,7 @@ def test_the_budget_adds_it_when_nothing_else_fits():
     assert error(learn, plain, start) < EXACT
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "opt", "room"),
     [("an 8-bit Adam", bnb.optim.AdamW8bit, 1.3), ("torch's Adafactor", torch.optim.Adafactor, 1.05)],

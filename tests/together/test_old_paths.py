@@ -1,40 +1,22 @@
-"""The public names are still in the modules that earlier releases defined them in."""
+"""pickle finds every name that an export of an earlier release can hold."""
 
-import importlib
+import pickle
 
 import pytest
 
-import fastai_accum
-
-MODULES = {
-    "accumulate": "AccumulateGradients",
-    "accumulate_batchnorm": "AccumulateBatchNorm",
-    "batchnorm": "AccumBatchNorm1d AccumBatchNorm2d AccumBatchNorm3d convert_batchnorm revert_batchnorm",
-    "batchnorm.layers": "AccumBatchNorm1d AccumBatchNorm2d AccumBatchNorm3d convert_batchnorm revert_batchnorm",
-    "bptt": "TruncateBPTT",
-    "checkpointing": "CheckpointActivations",
-    "explain": "ExplainRetainGraph",
-    "gradients": "GradientNoiseScale",
-    "grow": "GrowNetwork",
-    "hugging_face": "hf_learner",
-    "micro_batch": "MicroBatch",
-    "output_layer": "ChunkOutputLayer",
-    "plain.problems": "AccumulationWarning",
-    "problems": "AccumulationWarning",
-    "rotate": "RotateLayers",
-    "sequences": "unroll",
-    "surgery": "IdentityBlock widen",
-    "tokens": "TokenNormalize",
-}
+from fastai_accum.old_paths import _MOVED
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_a_public_name_is_where_it_was(module):
-    found = {}
-    exec(f"from fastai_accum.{module} import *", found)
-    assert all(found[name] is getattr(fastai_accum, name) for name in MODULES[module].split())
+def unpickled(module, name):
+    return pickle.loads(f"cfastai_accum.{module}\n{name}\n.".encode())
+
+
+def test_every_moved_name_is_found():
+    for old, (new, names) in _MOVED.items():
+        for name in names.split():
+            assert unpickled(old, name) is unpickled(new, name)
 
 
 def test_an_old_module_holds_nothing_else():
-    assert fastai_accum.micro_batch is importlib.import_module("fastai_accum.micro_batch")
-    assert not hasattr(fastai_accum.micro_batch, "Splitting")
+    with pytest.raises(AttributeError, match="Splitting"):
+        unpickled("micro_batch", "Splitting")
