@@ -1,8 +1,8 @@
 """The cost of sliding BatchNorm
 
-Against stock BatchNorm under `AccumulateGradients(exact=False)`, with windows of 32. The runs take turns of one update, and a ratio
-is the median over the turns after the first, with its quartiles. The first holds the first estimate. The peak is the
-profiler's, over a whole fit of two updates with SGD.
+Against stock BatchNorm under `AccumulateGradients(exact=False)`, with windows of 32. The runs take turns of one
+update, and a ratio is the median over the turns after the first, with its quartiles. The first holds the first
+estimate. The peak is the profiler's, over a whole fit of two updates with SGD.
 """
 
 from functools import partial

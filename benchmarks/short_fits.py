@@ -12,7 +12,7 @@ model is tested anew.
   also appends to a list.
 
 The second table is one fit of distilgpt2 on 128 shuffled paragraphs of Python's documentation, cut at 128 tokens: four
-updates of 32, at micro-batch 4. fastai's `GradientAccumulation` gets each micro-batch padded to its own longest paragraph.
+updates of 32, at micro-batch 4. fastai's `GradientAccumulation` gets each micro-batch padded to its own longest.
 """
 
 import copy

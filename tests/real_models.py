@@ -193,7 +193,8 @@ def mixtral(use_cache=False):
     net = MixtralForCausalLM(MixtralConfig(vocab_size=30, router_aux_loss_coef=0.5, **options, **TINY))
     model = Wired(lambda m, batch: m.net(**batch, output_router_logits=True, use_cache=use_cache), net=net)
     heavy = ("net.model.layers.0", "net.lm_head")
-    return Setup(model, sentences(), own_loss, collate, heavy=heavy, tolerance=EXACT_FLOAT32)
+    items = [each.repeat(3) for each in sentences()]  # a square batch would be tested by its columns too
+    return Setup(model, items, own_loss, collate, heavy=heavy, tolerance=EXACT_FLOAT32)
 
 
 def _scorer():

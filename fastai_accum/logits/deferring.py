@@ -1,5 +1,6 @@
 """Have a fit's output layers return deferred logits, and keep those right"""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -58,7 +59,9 @@ class _Deferring:
         if is_read or func is not F.linear or kwargs or not are_plain(*args):
             return None
         x, weight, bias = (*args, None)[:3]
-        return linear(x, weight, bias, on_read=self.on_read)
+        splitter = self.engine.splitter  # outside a piece, the layer has the whole batch
+        pieces = 1 if splitter.is_paused else math.ceil(splitter.samples / (splitter.sizing.size or math.inf))
+        return linear(x, weight, bias, on_read=self.on_read, pieces=max(1, pieces))
 
     def replace(self, func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         self._was_called = True

@@ -33,6 +33,7 @@ class Projection:
     bias: Tensor | None
     cast: Tensor  # the weight's values, in the type of `hidden`
     on_read: Callable[[str], None] = noop  # told what has needed all the logits
+    pieces: int = 1  # the micro-batches that its rows come from
     is_watched: bool = False  # something wants their gradient
     mark: object = field(default_factory=object)  # its node in the graph has this too
 
@@ -170,7 +171,8 @@ class Logits:
         # Backward needs the layer as it is now, and must not keep these logits from being dropped.
         as_now, inputs = Logits(list(map(copy.copy, self.sources)), (), self.step), self._inputs(rows)
         count = len(inputs)
-        most = min(max(FEWEST_ROWS, math.ceil(len(inputs[0]) / 8)), MOST_ROWS) // len(self.projections) or 1
+        eighth = math.ceil(len(inputs[0]) / self.projections[0].pieces / 8)
+        most = min(max(FEWEST_ROWS, eighth), MOST_ROWS) // len(self.projections) or 1
         # The last chunks are full, so that fewer rows never take more memory than a trial has seen.
         starts = list(range(len(inputs[0]) - most, 0, -most))[::-1]
         *early, last = zip(*(each.tensor_split(starts) for each in (*inputs, *others)), strict=True)

@@ -245,12 +245,14 @@ def _class_loss(function: Any, **arguments: Any) -> Tensor | None:
 
 
 @wrap_torch_function(lambda x, *_, **__: (x,))
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, *, on_read: Callable[[str], None] = noop) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, *, on_read: Callable[[str], None] = noop, pieces: int = 1
+) -> Tensor:
     "Apply `F.linear` with a deferred result. A function mode sees this as one call."
     x, lowered, bias = autocast_operands(x, weight, bias)
     with DisableTorchFunction():
         hidden = x.reshape(-1, x.shape[-1]).clone()  # the model may go on to change its own in place
-        projection = Projection(hidden, weight, bias, lowered, on_read)
+        projection = Projection(hidden, weight, bias, lowered, on_read, pieces)
         logits = Logits([projection], [torch.arange(len(hidden), device=x.device)])
         like = torch.empty(*x.shape[:-1], len(weight), dtype=x.dtype, device="meta")
         result = product(x, weight, bias, lowered, lambda *_: DeferredLogits(logits, like))

@@ -390,7 +390,6 @@ def test_a_pretrained_models_first_window_starts_from_its_running_statistics():
     assert (torch.cat(watch.seen) - real).norm() < 0.5 * (real - real.mean(0)).norm()
 
 
-@pytest.mark.long
 def test_check_accumulation_tells_the_modes_apart():
     model, data = cnn(), images(32)
     assert "estimates" in learner(model, data, 2, LOSS, sliding(32)).check_accumulation().causes[0]

@@ -94,15 +94,16 @@ def test_exact_mode_takes_one_micro_batchs_memory_and_the_inputs(make, data):
     def peak(*cbs):
         return profiled_peak(partial(learner(make(), (x, y), 4, F.cross_entropy, [*cbs, SkipValidation()]).fit, 1))
 
-    assert peak(AccumulateGradients(16), AccumulateBatchNorm(exact=True)) - x[:16].nbytes < 1.1 * peak()
+    inputs = x[: 16 + 4].nbytes  # the joined batch, and the first of the loader's, which fastai's loop holds
+    assert peak(AccumulateGradients(16), AccumulateBatchNorm(exact=True)) - inputs < 1.1 * peak()
 
 
 def gradients():
     return [Watch("before_step", lambda learn: torch.cat([p.grad.flatten() for p in learn.model.parameters()]))]
 
 
-@pytest.mark.long(one_in=3)
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.long(one_in=2)
+@pytest.mark.parametrize("route", ["gathered", "split"])
 def test_a_text_classifiers_first_updates_are_of_the_right_length(route):
     "Its head normalises a single row for each sample, and two of them give no variance to speak of."
     bs, callback = ROUTES[route](2)

@@ -105,7 +105,6 @@ def test_it_changes_nothing_beside_other_callbacks(others):
     assert not torch.is_autocast_enabled("cpu")
 
 
-@pytest.mark.long
 def test_fastais_unet():
     def unet(*cbs):
         torch.manual_seed(0)
@@ -142,7 +141,6 @@ def tall():
     return nn.Sequential(nn.Linear(5, 32), *(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(48))).double()
 
 
-@pytest.mark.long
 def test_a_budget_is_met_with_no_more_recomputing_than_it_needs():
     recomputed, model = [], tall()
     for budget in 3.5e6, 5e6, 10e6:

@@ -87,7 +87,7 @@ def test_the_update_and_the_check(base):
     assert (trained(split) - trained(whole)).norm() < 1e-4 * (trained(whole) - start).norm()
 
 
-@pytest.mark.long
+@pytest.mark.long(one_in=4)
 @pytest.mark.parametrize("base", BASES)
 def test_the_budget_is_true(base):
     learn = adapted(base, width=320)

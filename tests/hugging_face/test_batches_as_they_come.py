@@ -154,7 +154,7 @@ def test_images_go_with_their_rows(way, make):
     assert longest() < with_images(items[:8])["input_ids"].numel() * 0.6
 
 
-@pytest.mark.long
+@pytest.mark.long(one_in=3)
 @pytest.mark.parametrize("name", ["packed", "llava", "qwen"])
 def test_a_budget_and_the_check(name):
     if name == "packed":

@@ -28,7 +28,6 @@ from support import (
     mlp,
     profiled_peak,
     recorded_losses,
-    said,
     weights,
 )
 from torch import nn
@@ -141,7 +140,6 @@ def test_validation_does_not_hold_the_whole_batchs_logits():
     assert profiled_peak(learn.validate) < 0.4 * ids.numel() * 4000 * 4
 
 
-@pytest.mark.long
 def test_lr_find_leaves_the_weights():
     model, items = task("causal")
     learn = ours(model, torch_loader(items), [MicroBatch(3), ChunkOutputLayer()])
@@ -230,7 +228,6 @@ def test_to_budget_chunks_a_large_vocabulary_and_keeps_the_budget():
     assert "ChunkOutputLayer()" in learn.within_budget.plan.code and error(learn, expected, model) < 1e-4
 
 
-@pytest.mark.long
 def test_to_budget_leaves_logits_that_are_read():
     model, ids = llama(vocab_size=8000), torch.randint(8000, (4, 64))
 

@@ -95,8 +95,8 @@ def test_generating_in_a_callback(event, do_sample):
     assert error(learn, expected, model) < EXACT_FLOAT32 and seen[0].shape == (5, 6)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("words", [WORDS, 4000])
+@pytest.mark.long(one_in=2)
+@pytest.mark.parametrize("words", [4000, WORDS])
 def test_a_budget_for_a_pairwise_loss(words):
     def loss(logits, labels):
         rows.append(len(labels))

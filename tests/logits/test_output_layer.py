@@ -351,7 +351,7 @@ def assert_as_torch(steps, end, is_frozen):
         x = linear(*tensors)
         for step in steps:
             x = step(x)
-        loss, trained = end(x).sin().sum(), tensors[: 1 if is_frozen else 3]
+        loss, trained = end(x).asinh().sum(), tensors[: 1 if is_frozen else 3]
         return loss, loss.requires_grad and torch.autograd.grad(loss, trained), x.tolist()
 
     torch.testing.assert_close(outcome(tensor.linear), outcome(F.linear), rtol=1e-5, atol=1e-6)

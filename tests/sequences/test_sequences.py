@@ -91,7 +91,6 @@ def test_under_autocast(options):
     assert (gradients[0] - gradients[1]).norm() < 0.03 * gradients[1].norm()
 
 
-@pytest.mark.long
 @pytest.mark.slow
 def test_memory_grows_as_the_root_or_not_at_all():
     def peak(loop, length):
