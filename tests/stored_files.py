@@ -4,7 +4,6 @@ The exports name `deepen` and `KeywordModel` in this module, so they must stay.
 """
 
 import sys
-import warnings
 from pathlib import Path
 
 import torch
@@ -15,7 +14,6 @@ from torch import nn
 from fastai_accum import (
     AccumulateBatchNorm,
     AccumulateGradients,
-    AccumulationWarning,
     CheckpointActivations,
     ChunkOutputLayer,
     ExplainRetainGraph,
@@ -96,15 +94,13 @@ def keyword_learner(path="."):
 
 
 def budget_learner(path="."):
-    "Its budget needs a smaller micro-batch, checkpoints and accumulated BatchNorm."
+    "Its budget needs a smaller micro-batch and checkpoints. Up to 0.4.0 the plan also had AccumulateBatchNorm."
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Conv1d(4, 4, 1), nn.Tanh(), nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(12)]
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Upsample(6000), *blocks, nn.AdaptiveAvgPool1d(3))
     learn = Learner(new_learner("gathering").dls, model, nn.MSELoss(), path=path, model_dir=".")
     learn.logger = noop
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", AccumulationWarning)  # of BatchNorm's estimate
-        return learn.remove_cb(ProgressCallback).to_budget("2.5MB")
+    return learn.remove_cb(ProgressCallback).to_budget("2.5MB")
 
 
 def write(folder):

@@ -72,7 +72,7 @@ class ShardedProcesses(SharedProcesses):
 
     def average(self, parameters: list[Tensor]) -> None:
         "Average the gradients that FSDP has not, such as those of a loss's own parameters."
-        self._passes.drop_unused_gradients(self.engine.replicas)
+        self._passes.drop_unused_gradients(self.engine.replicas, self.engine.router.is_spare)
         self._turns.reshard()  # callbacks look for the gradients on the model's parameters
         replicas, others = self.engine.replicas, [each for each in parameters if not is_sharded(each)]
         everyones = replicas.exchange_tensors([each.grad for each in others], self.engine.device) if others else []

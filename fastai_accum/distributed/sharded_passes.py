@@ -107,8 +107,9 @@ class ShardedPasses:
 
         return hook
 
-    def drop_unused_gradients(self, replicas: Replicas) -> None:
+    def drop_unused_gradients(self, replicas: Replicas, is_spare: bool) -> None:
         "Take away the zeros of the parameters that no process has used. This also hears if one has given up."
+        self._used = set() if is_spare else self._used  # its samples count for nothing
         # A reentrant checkpoint hides its parameters from the hooks, but their gradient shows.
         gradients = {number: self.parameters[number].grad for number in self._without_gradient - self._used}
         own = self._used | {n for n, each in gradients.items() if each is not None and local_part(each).any()}

@@ -153,7 +153,7 @@ class SharedProcesses(Processes):
         share_other_weights(self.engine.learn, replicas)
 
     def average(self, parameters: list[Tensor]) -> None:
-        cast(Averaging, self.averaging).finish(parameters)
+        cast(Averaging, self.averaging).finish(parameters, self.engine.router.is_spare)
 
     def settle(self) -> None:
         if self.averaging:

@@ -111,7 +111,10 @@ def _shard(learn: Learner, units: list[nn.Module], device: torch.device, offload
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
     for unit in [*units, model]:
-        fully_shard(unit, mesh=mesh, offload_policy=policy)
+        sharded_unit = fully_shard(unit, mesh=mesh, offload_policy=policy)
+        # The first gather makes buffers that FSDP empties but keeps, and a budget's meter would count them as full.
+        sharded_unit.unshard()
+        sharded_unit.reshard()
     if learn.opt is not None:  # it keeps its groups, its settings and its state
         sharded, state = dict(zip(before, model.parameters(), strict=True)), learn.opt.state_dict()
         for group in learn.opt.param_lists:

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fastai.basics import SGD, Callback, CancelBatchException, DataLoader, F1Score, LossMetrics, accuracy
+from fastai.basics import SGD, Callback, CancelBatchException, DataLoader, F1Score, LossMetrics, OptimWrapper, accuracy
 from fastai.callback.tracker import TerminateOnNaNCallback
 from fastai.distributed import DistributedDL
 from loss_cases import CASES, COUPLED, PROBLEMS, WEIGHT, info_nce
@@ -556,6 +556,17 @@ def test_parameters_that_some_processes_or_all_leave_unused(sparse):
         model, (x, y), F.cross_entropy, [1, 3, 2], 2, [AccumulateGradients(n_batches=2 * WORLD)], **options
     )
     train(ours, reference)
+    assert_exact(ours, reference, model)
+
+
+def test_a_parameter_that_only_a_repeated_sample_uses_stays_as_it_is():
+    model, (x, y) = Routed(), classes(25)
+    model.embed.requires_grad_(False)
+    x[0, 0], options = 6, {"opt": partial(OptimWrapper, opt=torch.optim.AdamW), "wd": 0.1}
+    ours = learner(model, (x, y), 4, F.cross_entropy, [MicroBatch(2)], **options)
+    reference = reference_for(model, (x, y), sharded_steps(25, 4, False), 1, F.cross_entropy, **options)
+    with ours.distrib_ctx(cpu=True):
+        train(ours, reference)
     assert_exact(ours, reference, model)
 
 

@@ -654,7 +654,7 @@ def test_to_budget_is_kept_and_its_refusal_tells_the_truth():
     dist.all_reduce(least, dist.ReduceOp.MAX)
     ours = new().to_sharded().to_budget(budget := int(least * 1.08))
     held = sum(each.to_local().nbytes for each in ours.model.parameters())
-    assert ours.micro_batch.micro_size < 16
+    assert 1 < ours.micro_batch.micro_size < 16
     assert 0.8 * budget < held + profiled_peak(partial(ours.fit, 1, 1e-3)) <= budget
     with alone():
         (reference := learner(model, data, 16 * WORLD, F.cross_entropy, opt=ours.opt_func)).fit(1, 1e-3)

@@ -52,7 +52,7 @@ def check_exports(folder):
         assert_the_keyword_learner_goes_on(learn, folder)
     if folder not in FOLDERS[:3]:
         learn, fresh = load_learner(folder / "budget.pkl"), budget_learner()
-        assert set(map(type, learn.cbs)) == set(map(type, fresh.cbs)) and "Checkpoint" in learn.within_budget.plan.code
+        assert set(map(type, learn.cbs)) >= set(map(type, fresh.cbs)) and "Checkpoint" in learn.within_budget.plan.code
         assert_predicts_as_it_did(learn, folder, "budget")
         learn.dls = fresh.dls
         learn.fit(1)
