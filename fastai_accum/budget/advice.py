@@ -68,7 +68,8 @@ def _with_fewer_layers(ladder: Ladder, least: Choice) -> dict[str, float]:
 def refusal(ladder: Ladder) -> str:
     "Return the message for a budget that no plan fits."
     learn, least = ladder.learn, ladder.least()
-    if least.peak < math.inf:  # the room decides whether large outputs are held whole, so look again with that room
+    # The room decides whether large outputs are held whole, so look again with the room that this budget would leave.
+    if (least.size or least.cause == "validation") and least.peak < math.inf:
         again = Ladder(learn, least.peak).least_on(least.rung, usable_memory(learn))
         least = max(least, again, key=attrgetter("peak"))
     parameters = list(learn.model.parameters())

@@ -105,6 +105,8 @@ class Stage:
         sizing = [_SetSize(size, self.samples / some.samples, max(0, room - self.nbytes) or None)] * (size != 0)
         ceiling -= self.kept.nbytes * (some is not self.kept)
         cost = cost_in(self.loading, self.samples, room)
+        if copies > 1:  # the large batch before is held too, and the meter sees this one being joined
+            cost = cost._replace(peak=max(copies, cost.peak) + copies, kept=cost.kept + copies - 2)
         return PeakMemory(self.learn, [*callbacks, *sizing], ceiling, batches, cost, self.trains)
 
 

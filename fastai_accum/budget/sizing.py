@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
-from torch import nn
+from torch import Tensor, nn
 
 from fastai_accum.batch.rows import Batch, Cut, cut_rows
 from fastai_accum.budget.loading import cost_in, read_measuring, read_within
@@ -26,9 +26,11 @@ from fastai_accum.measure.peaks import MARGIN, WHAT_TO_TRY, Timeline, largest_fi
 from fastai_accum.model.sizing import Sizing
 from fastai_accum.model.wrappers import unwrapped
 from fastai_accum.utils.attributes import swapped
+from fastai_accum.utils.deferred import Deferred
 from fastai_accum.utils.devices import device_of, total_memory
 from fastai_accum.utils.errors import OverBudget, Refusal, unless_out_of_memory
 from fastai_accum.utils.fastai_private import is_dry_run
+from fastai_accum.utils.nests import map_tensors
 from fastai_accum.utils.sizes import bytes_in, show_bytes, show_need
 from fastai_accum.utils.torch_private import all_modules, all_parameters, is_compiled
 
@@ -63,6 +65,13 @@ class Limits:
 _PLENTY = 32  # work that has this many times the room that it needs is not watched
 
 
+def _with_copies(output: Tensor) -> Tensor:
+    "Stand in for the memory of a user's loss, which must not be called for a trial, by saving copies of `output`."
+    for _ in range(4 * (output.requires_grad and not isinstance(output, Deferred))):
+        output = output.sigmoid()
+    return output
+
+
 class BudgetSizing(Sizing):
     "Runs each batch under a ceiling, and lowers the size when that is reached. Without a `budget`, it takes what is free."
 
@@ -75,16 +84,17 @@ class BudgetSizing(Sizing):
         spare: float = 0,  # the plan's room for the work, over what that needs
         fixed: Sizing | None = None,  # the sizes of the user's own callbacks, which stay
     ) -> None:
-        super().__init__(fixed and fixed.size)
+        super().__init__(fixed.size if fixed else None)
         self.engine, self.learn, self._loading, self._fixed = engine, engine.learn, loading, fixed
         self._is_estimate, self.budget = budget is None, budget or usable_memory(engine.learn)
         self.may_shrink, self._searches = True, planned is None and fixed is None
-        self._is_sure = spare > 1.1  # whether the first backward pass needs no trial
+        self._is_sure = spare > 1  # the plan has shown that the first backward pass fits
         self.is_tight, self._share = 0 < spare < 2, 1.0  # the share of the room that features may fill by choice
-        self.limits = {True: replace(planned or Limits()), False: Limits(planned and planned.samples)}
+        self.limits = {True: replace(planned or Limits()), False: Limits(planned.samples if planned else None)}
         self._stack, self._usage, self._memory = ExitStack(), Usage(), HeldMemory(engine.learn, LoadingCost())
         self._batch = Batch((), (), 0)
         self._held = self._left = self._peak = self._failures = 0  # all for the latest batch
+        self._validates_whole = False
         self._too_large = math.inf  # the least bytes of a micro-batch for which the device itself has had no room
         self._unwatched: dict[Hashable, float] = {}  # the largest batch of each kind that needs no meter, in bytes
         self._proved: dict[nn.Module, float] = {}  # the largest forward pass whose backward pass has been seen to fit
@@ -101,12 +111,17 @@ class BudgetSizing(Sizing):
     def running(self) -> Iterator[None]:
         # A callback may validate in the middle of a batch.
         own = {"_stack": ExitStack(), "_usage": Usage(is_paused=True), "_batch": Batch((), (), 0), "_peak": 0}
+        # With BatchNorm the loss is never summed in training, so a test of the model would be wasted.
+        if self.engine.router.has_norms if self.learn.training else self._validates_whole:
+            own["is_tight"] = False
         with swapped(self._usage, is_paused=True), swapped(self, **own, _failures=0), self._stack:
             try:
                 yield
             except OverBudget as error:
                 raise self._refusal("The loss, or a layer that needs the whole batch,") from error
             self.before_step()
+            if self._usage.ceiling < math.inf:
+                self._left = self._memory.left_by(self._usage)
 
     def choose(self, batch: Batch) -> None:
         is_first, self._batch, limits = not self._batch.samples, batch, self.limits[self.learn.training]
@@ -134,9 +149,11 @@ class BudgetSizing(Sizing):
         memory = self._memory = HeldMemory(self.learn, cost)
         resident = memory.resident()
         memory.loading = cost_in(cost, batch.samples, self.budget - resident)
+        if self.engine.setup.gather and (share := (self.size or batch.samples) / batch.samples) < 1:  # it was joined
+            memory.loading = cost._replace(peak=max(1, cost.peak * share), kept=cost.kept * share)
         memory.collect_garbage()
         self._held, self._present = resident + memory.batch(batch) + self._left, memory.present() + memory.batch(batch)
-        for cause, peak in memory.between_batches(batch, 0).items():
+        for cause, peak in memory.between_batches(batch).items():
             if peak > self.budget and not self._is_estimate:
                 raise Refusal(
                     f"The budget of {show_bytes(self.budget)} is too small: {cause} brings the fit to "
@@ -154,7 +171,8 @@ class BudgetSizing(Sizing):
         takes_loss = bool(batch.yb) and batch.is_regular and not router.has_users_code
 
         def call(yb: Any, xb: Any) -> Any:
-            return learn.loss_func(router.call_model(xb), *yb) if takes_loss else router.call_model(xb)
+            output = router.call_model(xb)
+            return learn.loss_func(output, *yb) if takes_loss else map_tensors(_with_copies, output)
 
         @cache
         def run(size: int) -> Timeline:
@@ -188,7 +206,7 @@ class BudgetSizing(Sizing):
         vars(self).pop("_limit", ExitStack()).close()
         if usage.is_paused:
             return
-        usage.is_paused, self._left = True, self._memory.left_by(usage)
+        usage.is_paused = True
         self._memory.collect_garbage()
         # CUDA's allocator keeps the ceiling by itself, and a compiled model would run eagerly under the meter.
         is_left_alone = device.type != "cpu" or any(map(is_compiled, all_modules(self.learn.model)))
@@ -216,6 +234,8 @@ class BudgetSizing(Sizing):
                 self._too_large = min(self._too_large, size * batch.nbytes / batch.samples)
         elif self._is_estimate and isinstance(error, OverBudget):
             self.budget = self._usage.ceiling = math.inf
+        elif not (self.learn.training or self._validates_whole or self._fixed):  # the test may need more than the batch
+            self.size, self.limits[False], self.is_tight, self._validates_whole = None, Limits(), False, True
         elif self._share == share and not self._add_checkpoints():
             if isinstance(error, OverBudget):
                 raise self._refusal("A micro-batch of your size" if self._fixed else "One sample") from None

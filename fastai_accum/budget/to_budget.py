@@ -122,7 +122,9 @@ class WithinBudget(WindowCallback):
         plan, own = plans.get(_need_of(learn)), running(learn, MicroBatch)
         options = {"planned": plan.limits if plan else Limits(self.plan.size), "spare": plan.spare if plan else 1}
         if any(map(sets_size, users_callbacks(learn))):
-            options["fixed"] = TokenSizing(own._n_tokens) if own and own._n_tokens else Sizing(own and own._size)
+            options["fixed"] = (
+                TokenSizing(own._n_tokens) if own and own._n_tokens else Sizing(own._size if own else None)
+            )
         return sized_by(learn, self.plan.budget, dict(plan.loading) if plan else {}, **options)
 
 

@@ -267,7 +267,12 @@ def check_accumulation(self: Learner) -> AccumulationCheck:
     refuse_shards(self.model, "check_accumulation")
     callbacks = [callback for callback in gradient_callbacks(self) if not isinstance(callback, MixHandler)]
     ignored, comparison = loss_setting(self.loss_func, "ignore_index"), None
-    with same_shuffle_afterwards(self.dls.train), leaving_no_trace(), suppress(Refusal), _noting(refusals := []):
+    with (
+        same_shuffle_afterwards(self.dls.train),
+        leaving_no_trace(),
+        suppress(Refusal),
+        _noting(refusals := list[str]()),
+    ):
         epoch = epoch_of(for_dry_run(self, self.dls.train), DEFAULT_IGNORE_INDEX if ignored is None else ignored)
         if following := followers(self):
             with suppress(AttributeError):  # one of them reads what only a real fit has, such as the recorder

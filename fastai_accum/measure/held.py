@@ -201,9 +201,9 @@ class HeldMemory:
         generated = self.device.type == "cpu" and any(is_a(each, "GANTrainer") for each in self.learn.cbs)
         return math.ceil(batch.nbytes * (2 + generated + self.loading.kept))
 
-    def between_batches(self, batch: Batch, prediction: float) -> dict[str, float]:
-        "Return the peaks that follow the work on `batch`, while the learner still holds that and a `prediction`."
-        held, cost = self.resident() + self.batch(batch) + prediction, self._optimizer
+    def between_batches(self, batch: Batch) -> dict[str, float]:
+        "Return the peaks that follow the work on `batch`, while the learner still holds that batch."
+        held, cost = self.resident() + self.batch(batch), self._optimizer
         sizes = [bytes_in([parameter], self.device) for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)
         return {LOADING: held + batch.nbytes * self.loading.peak} | (

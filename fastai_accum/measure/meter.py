@@ -107,6 +107,14 @@ def _weight_gradient_scratch(x: Tensor, weight: Tensor, y: Tensor, settings: Seq
     return (4 * weight.nbytes + columns) * (threads if places < 256 * threads else 1)  # they share a large image
 
 
+def _attention_scratch(args: Sequence[Any], is_layer: bool) -> int:
+    "Outside training, torch's transformer layers run as one kernel, which holds every head's scores."
+    x, heads, masks = args[0], args[2 if is_layer else 4], operands(args[18 if is_layer else 9 :])
+    per_feature = x.nbytes // x.shape[-1]
+    scores, hidden = heads * x.shape[1] * (2 if masks else 1), len(args[14]) if is_layer else 0
+    return int(per_feature * max(scores + 5 * x.shape[-1], hidden + 2 * x.shape[-1]))
+
+
 _aten = torch.ops.aten
 _TAKE_ANY_STRIDES = names(
     "mm addmm bmm baddbmm clone _to_copy cat stack sum mean amax amin max min any all index index_select gather "
@@ -135,13 +143,12 @@ def _scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor], d
     elif operation is _aten.native_batch_norm_backward.default:
         own = args[0].nbytes
     elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
-        # Without a graph, the four gates are scratch space too.
-        gates = 4 * results[0].nbytes * (operation is _aten.mkldnn_rnn_layer.default and len(results) < 4)
-        own = (
-            sum(each.nbytes for each in operands([*args, *results])) // 4
-            + 2 * (args[1].nbytes + args[2].nbytes)
-            + gates
-        )
+        own = sum(each.nbytes for each in operands([*args, *results])) // 4
+        own += (args[1].nbytes + args[2].nbytes) * (2 if torch.is_grad_enabled() or len(results) > 4 else 1)
+        if operation is _aten.mkldnn_rnn_layer.default:  # the gates are a result only with a graph, and never on meta
+            own += results[0].nbytes * (15 * results[0].is_meta if torch.is_grad_enabled() else 4)
+    elif operation in (_aten._transformer_encoder_layer_fwd.default, _aten._native_multi_head_attention.default):
+        own = _attention_scratch(args, is_layer=operation is _aten._transformer_encoder_layer_fwd.default)
     return own + _copied_bytes(operation, args)
 
 
@@ -205,7 +212,11 @@ class _StorageCounter(TorchDispatchMode):
         if types and any(issubclass(cls, Deferred) for cls in types):  # what it computes comes here again
             return NotImplemented
         with DisableTorchFunction():
-            if self.usage.is_paused or getattr(func, "is_view", 0) or (types and any(map(is_sharded, operands(args)))):
+            if (
+                self.usage.is_paused
+                or getattr(func, "is_view", False)
+                or (types and any(map(is_sharded, operands(args))))
+            ):
                 return func(*args, **kwargs or {})
             return self._counted(func, args, kwargs or {})
 

@@ -45,8 +45,9 @@ class PeakMemory:
         self.learn, self._budget, self._batch, self._loading = learn, budget, loaded(batches[0]), loading
         self.peaks: dict[Hashable, float] = {}  # by the kind of operation; infinite for a run that was stopped
         self.timeline: list[float] = []
+        self._held, self._between, self._usage = 0, dict[str, float](), Usage()  # of the fit that is running
         start = Callback(before_batch=lambda _: self._begin())
-        start.order = -math.inf
+        start.order = -1000  # ahead of any callback that makes tensors
         with DryRun(learn, [*callbacks, start], batches, lends_gradients=True) as run:
             run.replace({"all_batches": self._measure})
             run.train() if trains else run.validate(batches)
@@ -63,6 +64,7 @@ class PeakMemory:
             memory, batch = self._memory, self._memory.batch(self._batch)
             present = memory.present() + bytes_in(missing := memory.missing_gradients()) + batch
             self._held, self._usage.ceiling = memory.resident() + batch, (self._budget - present) / MARGIN
+            self._between = memory.between_batches(self._batch)
             if present >= self._budget:
                 raise OverBudget("Out of memory before the first batch.")
             with swapped(self._usage, is_paused=True):
@@ -80,7 +82,7 @@ class PeakMemory:
             # In training, the model's test leaves out its runs without a graph if there is no room for them.
             needed = {kind: x for kind, x in usage.by_operation.items() if not (twin.training and kind[1] == "tested")}
             peaks = {kind: held + MARGIN * size for kind, size in needed.items()}
-            peaks |= memory.between_batches(self._batch, left)
+            peaks.update((cause, peak + left) for cause, peak in self._between.items())
             self.timeline += [*timeline_of(usage, held), *peaks.values()]
         self.peaks |= {kind: max(peak, self.peaks.get(kind, 0)) for kind, peak in peaks.items()}
         if not peaks:

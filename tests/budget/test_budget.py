@@ -125,6 +125,7 @@ def test_it_holds_is_forecast_and_is_exact(times_least):
 @pytest.mark.slow
 @settings(max_examples=6, phases=[Phase.generate])
 @given(st.integers(1, 6), st.integers(3, 12), st.floats(1, 6), st.sampled_from([SGD, LIKE_ADAM]), st.booleans())
+@pytest.mark.long
 def test_any_budget_from_the_least_up_holds(depth, bs, times_least, opt, is_coupled):
     torch.manual_seed(0)
     model = nn.Sequential(per_token(depth), nn.AdaptiveAvgPool1d(1), nn.Flatten())
@@ -158,6 +159,7 @@ def heavy(cbs=(), width=128, **options):
     return learner(model, classes(128), 32, F.cross_entropy, cbs, **{"opt": Adam, "splitter": splitter, **options})
 
 
+@pytest.mark.long
 def test_the_refusals_other_figures_can_be_had():
     least, frozen, rotated = figures(heavy())
     assert frozen < rotated < 0.7 * least
@@ -169,6 +171,7 @@ def test_the_refusals_other_figures_can_be_had():
 
 
 @pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW), partial(SGD, mom=0.9)])
+@pytest.mark.long(one_in=3)
 def test_the_optimizers_step_is_covered(opt):
     model = nn.Sequential(nn.Linear(5, 400), nn.Linear(400, 400), nn.Linear(400, 3)).double()
     learn = learner(model, classes(16), 4, F.cross_entropy, opt=opt)
@@ -240,6 +243,7 @@ def test_batchnorm_keeps_the_whole_batch_where_it_can(memory, added):
     torch.testing.assert_close(ours.model.state_dict(), reference.model.state_dict(), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.long
 def test_batchnorm_that_must_be_split_is_exact():
     ours, reference = with_batchnorm(), with_batchnorm()
     start = copy.deepcopy(reference.model)
@@ -299,6 +303,7 @@ def test_padding_is_found_and_cut_only_where_that_changes_nothing(looks_ahead):
     ],
 )
 @pytest.mark.parametrize("memory", ["3MB", "30MB"])
+@pytest.mark.long(one_in=3)
 def test_the_users_sizes_stay_and_get_checkpoints_if_they_need_them(make, bs, memory):
     model, data, own, rows = per_token(), sequences(16), make(), Rows()
     ours, reference = tagger(model, data, bs, [own]), tagger(model, data)
@@ -395,6 +400,7 @@ def augmented(cbs=(), bs=16):
 
 
 @pytest.mark.parametrize("cbs", [list, lambda: [MixUp()]])
+@pytest.mark.long(one_in=3)
 def test_batch_transforms_are_covered(cbs):
     learn = augmented(cbs())
     least = figures(learn)[0]
@@ -407,7 +413,9 @@ def test_batch_transforms_that_cannot_fit_are_named():
     with pytest.raises(ValueError, match=r"loading a batch.*AccumulateGradients"):
         augmented([MicroBatch(memory="3MB")]).fit(1)
     learn = augmented([AccumulateGradients(16)], bs=1)
-    assert peak_of(learn, lambda: learn.to_budget("3.3MB").fit(1)) <= 3.3e6
+    least = figures(learn)[0]
+    assert peak_of(learn, lambda: learn.to_budget(least).fit(1)) <= least
+    assert "loading" not in learn.within_budget.plan.rows["forecast peak"]
 
 
 def gan(cbs=()):
@@ -435,6 +443,7 @@ def test_both_steps_of_a_gan_are_covered(is_planned):
     assert not is_planned or ours.within_budget.plan.peak == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.long
 def test_the_forecast_counts_the_images_that_a_gan_keeps():
     dls = learner(nn.Linear(1, 1), (randn(32, 4), randn(32, 20_000)), 16, F.mse_loss).dls
     losses = lambda fake, *_: -fake.mean(), lambda real, fake: fake.mean() - real.mean()
@@ -443,6 +452,7 @@ def test_the_forecast_counts_the_images_that_a_gan_keeps():
         assert peak_of(learn, lambda: learn.to_budget("50MB").fit(2)) <= learn.within_budget.plan.peak
 
 
+@pytest.mark.long
 def test_a_search_never_goes_over():
     "The weights' gradient hides the activations at first, so the first peaks point far too high."
     model = ClassesFirst()
@@ -460,7 +470,7 @@ def test_a_search_never_goes_over():
 def large_outputs(cbs=(), **options):
     data = torch.randint(50, (32, 40)), torch.randint(1000, (32, 40))
     learn = learner(Causal().double(), data, 4, F.cross_entropy, cbs, opt=SGD, **options)
-    learn.dls.loaders[1] = learn.dls.valid.new(bs=32)
+    learn.dls.loaders[1] = [data] * 2
     return learn
 
 

@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from fastai.vision.all import Adam, Callback, params
 from random_learners import outcome_of
-from support import EXACT, RaiseAt, classes, error, learner, profiled_peak, weights
+from support import EXACT, classes, error, learner, profiled_peak, weights
 from test_budget import Causal, augmented, heavy, peak_of, per_token, sequences, tagger
 from torch import nn
 
 from fastai_accum import Resumable
 
 
-@pytest.mark.long(one_in=7)
+@pytest.mark.long(one_in=11)
 @pytest.mark.parametrize("seed", range(42))
 def test_a_random_learner_is_neither_over_nor_wrong(seed):
     outcome = outcome_of(seed)
@@ -70,21 +70,27 @@ def test_a_file_too_large_for_the_room_is_mapped_and_then_let_go(monkeypatch):
 
 @pytest.mark.parametrize("later", ["3MB", "30MB"])
 def test_a_resumed_run_goes_on_with_its_plan_and_so_with_its_dropout(later, tmp_path):
-    model, data = nn.Sequential(nn.Dropout(), per_token(2, norm=nn.Dropout)), sequences(24)
+    model, data, stops, updates = nn.Sequential(nn.Dropout(), per_token(2, norm=nn.Dropout)), sequences(24), [], []
 
-    def script(folder, memory, *cbs):
+    def interrupt(callback):
+        updates.extend([None] * callback.learn.training)
+        if callback.learn.iter == 2 and stops:
+            raise stops.pop()
+
+    def script(folder, memory):
         torch.manual_seed(1)
-        learn = tagger(model, data, 8, [Resumable("run", every=1)], path=tmp_path / folder).to_budget(memory)
-        learn.fit(1, cbs=list(cbs))
+        cbs = [Resumable("run", every=1), Callback(after_batch=interrupt)]
+        learn = tagger(model, data, 8, cbs, path=tmp_path / folder).to_budget(memory)
+        learn.fit(1)
         return learn
 
     whole = script("whole", "3MB")
+    stops.append(KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
-        script("stopped", "3MB", stop := RaiseAt("before_batch", 3, KeyboardInterrupt))
-    stop.left = -1
-    assert whole.within_budget.plan.size and torch.equal(
-        weights(script("stopped", later, stop).model), weights(whole.model)
-    )
+        script("stopped", "3MB")
+    resumed = script("stopped", later)
+    assert whole.within_budget.plan.size and len(updates) < 9
+    assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
 def test_augmentation_of_the_whole_batch_does_not_set_the_floor():

@@ -92,6 +92,7 @@ def test_a_batch_that_plainly_fits_is_planned_on_a_few_samples_and_then_run_once
 
 @pytest.mark.parametrize("starts_frozen", [False, True])
 @pytest.mark.parametrize("memory, changes", [("8MB", True), ("1GB", False)])
+@pytest.mark.long(one_in=3)
 def test_one_table_and_then_one_line_for_each_change_of_plan(starts_frozen, memory, changes, capsys):
     learn = tagger(data=sequences(16), splitter=lambda model: [params(model.body[:-1]), params(model.body[-1])])
     if starts_frozen:
@@ -153,6 +154,7 @@ def test_a_share_of_the_devices_memory():
             learn.to_budget(memory)
 
 
+@pytest.mark.long
 def test_segformer_from_its_least_budget_up():
     sizes = {"depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16], "num_attention_heads": [1, 2]}
     stages = {"num_encoder_blocks": 2, "patch_sizes": [7, 3], "strides": [4, 2], "mlp_ratios": [2, 2]}

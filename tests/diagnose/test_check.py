@@ -105,7 +105,7 @@ def test_noise_and_carried_state_are_named():
     )
     dl = LMDataLoader([torch.randint(VOCABULARY, (200,))], bs=4, seq_len=9)
     check = awd_lstm_learner(dl, CrossEntropyLossFlat(), [AccumulateGradients(16)], drop_mult=1).check_accumulation()
-    assert "carries its state" in check.causes[-1] and "random" not in str(check)
+    assert "state from one batch to the next" in check.causes[-1] and "random" not in str(check)
 
 
 @pytest.mark.parametrize("kind", ["fastai", "torch", "list"])

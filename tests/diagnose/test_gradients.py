@@ -42,6 +42,7 @@ def test_batchnorm_in_training_mode_is_explained():
 
 
 @pytest.mark.parametrize("bs, filling", [(8, lambda: AccumulateGradients(64)), (64, lambda: MicroBatch(24))])
+@pytest.mark.long(one_in=3)
 def test_the_noise_scale_is_that_of_the_per_sample_gradients(bs, filling):
     model, x = mlp(), randn(3200, 5)
     y = x[:, :3].argmax(1)

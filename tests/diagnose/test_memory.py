@@ -38,6 +38,7 @@ def real_peak(model, n, bs, cbs=(), opt=Adam):
         (64, 64, SGD, lambda: [AccumulateGradients(128)], "backward"),
     ],
 )
+@pytest.mark.long(one_in=5)
 def test_the_peak_is_the_profilers(width, bs, opt, cbs, phase):
     model = deep(width)
     report = learner(model, classes(4 * bs), bs, F.cross_entropy, cbs(), opt=opt).memory_report(forecasts=False)
@@ -101,6 +102,7 @@ def test_bs_find_without_a_budget_stops_at_the_device_or_the_dataset():
 
 
 @pytest.mark.parametrize("built", [False, True])
+@pytest.mark.long(one_in=5)
 def test_nothing_changes(built):
     dl = DataLoader(list(zip(*images(32), strict=True)), bs=8, shuffle=True)
     learn = learner(cnn().insert(3, nn.Dropout()), dl, None, F.cross_entropy, opt=Adam)
@@ -133,6 +135,7 @@ def llama(vocabulary=8000):
         (1, lambda: RotateLayers(0.5)),
     ],
 )
+@pytest.mark.long(one_in=5)
 def test_a_fit_at_one_sample_takes_no_more_than_stock_accumulation(bs, make):
     model, ids = llama(), torch.randint(8000, (8, 128))
 

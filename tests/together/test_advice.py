@@ -171,7 +171,7 @@ def test_advice_about_our_callbacks(name):
     messages = messages_of(setup, bs, cbs)
     assert messages and all(re.search(advice, message) for message in messages)
     if isinstance(cbs[0], MicroBatch):
-        assert not any("use MicroBatch" in message for message in messages)
+        assert not any("use MicroBatch()" in message for message in messages)
     bs, cbs = follow()
     assert setup.error(bs, *cbs)[0] < setup.tolerance
 

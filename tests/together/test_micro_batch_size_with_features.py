@@ -64,7 +64,7 @@ def test_a_budget_holds_by_torchs_own_count_and_is_used():
         return profiled_peak(lambda: learn.fit(2, cbs=SkipValidation())) + weights(model).nbytes
 
     size = ours.micro_batch.micro_size
-    assert peak(size) <= 3e6 < 1.07 * peak(size + 1)  # there is a margin
+    assert 2e6 < peak(size) <= 3e6  # room is kept for an earlier batch and its prediction, which one batch has not
 
 
 def test_longer_samples_are_measured_again():

@@ -62,6 +62,7 @@ def test_the_scratch_of_a_weights_gradient_is_counted(make, side, threads, reque
         run()
     assert 0.95 < usage.peak / profiled_peak(run) < 1.5
 
+
 @pytest.mark.parametrize("samples, length", [(1, 72), (16, 10), (32, 72)])
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_scratch_of_an_lstm_is_counted(samples, length, trains):
@@ -77,6 +78,31 @@ def test_the_scratch_of_an_lstm_is_counted(samples, length, trains):
     with measure_memory(CPU) as usage:
         run()
     assert 0.95 < usage.peak / profiled_peak(run) < 1.5
+
+
+@pytest.mark.parametrize("length", [10, 150])
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("is_layer", [False, True])
+def test_the_scratch_of_a_fused_transformer_layer_is_counted(length, is_masked, is_layer):
+    layer, x = nn.TransformerEncoderLayer(32, 4, 128, batch_first=True).eval(), torch.randn(8, length, 32)
+    mask = torch.arange(length).expand(8, -1) > 7 if is_masked else None
+
+    @torch.no_grad()
+    def run():
+        layer(x, src_key_padding_mask=mask) if is_layer else layer.self_attn(x, x, x, mask, need_weights=False)
+
+    with measure_memory(CPU) as usage:
+        run()
+    assert 0.95 < usage.peak / profiled_peak(run) < 1.5
+
+
+def test_nested_tensors_pass_through_the_meter():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, mask = torch.randn(2, 6, 8), torch.arange(6) > torch.tensor([[2], [4]])
+    with torch.no_grad():
+        with measure_memory(CPU, ceiling=1e6):
+            measured = encoder(x, src_key_padding_mask=mask)
+        assert torch.equal(measured, encoder(x, src_key_padding_mask=mask))
 
 
 def test_logits_that_are_transposed_are_copied():
