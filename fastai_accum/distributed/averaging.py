@@ -57,12 +57,12 @@ class Averaging:
         finally:
             wrapper.module = model
 
-    def finish(self, parameters: list[Tensor], is_spare: bool = False) -> None:
+    def finish(self, parameters: list[Tensor]) -> None:
         "Average the gradients of the `parameters`, and send the first process's buffers round."
         inside = self._inside()
         known = set(inside)
         outside = [each for each in parameters if each.requires_grad and each not in known]  # such as a loss's own
-        unused = self._fill_gaps(inside + outside, is_spare)
+        unused = self._fill_gaps(inside + outside)
         if inside:
             wrap_again(self.wrapper)
             # The wrapper orders its buckets by its first backward pass. One by one, they come last layer first.
@@ -74,11 +74,9 @@ class Averaging:
         for parameter in unused:
             parameter.grad = None  # not zero: fastai's step moves every parameter that has a gradient tensor
 
-    def _fill_gaps(self, trained: list[Tensor], is_spare: bool) -> list[Tensor]:
+    def _fill_gaps(self, trained: list[Tensor]) -> list[Tensor]:
         "Give each parameter a gradient, as dense or sparse as on the other processes. Return those that none has used."
-        # What only a spare process has used, on samples that count for nothing, is unused.
-        own = [None if each.grad is None or is_spare else each.grad.is_sparse for each in trained]
-        layouts = self.replicas.exchange(own)
+        layouts = self.replicas.exchange([None if each.grad is None else each.grad.is_sparse for each in trained])
         unused, sparse = [], {each.weight for each in self.wrapper.modules() if getattr(each, "sparse", False)}
         for parameter, *is_sparse in zip(trained, *layouts, strict=True):
             if parameter.grad is None:

@@ -119,6 +119,7 @@ class SharedProcesses(Processes):
     "The processes of `DistributedDataParallel`, or of fastai's distributed loader. There may be just one."
 
     averaging: Averaging | None = None
+    _makes_up = 1.0  # the factor for this process's gradient, where the mean includes processes that add nothing
     _own_random: RandomState | None = None  # while this process draws the first one's numbers
 
     @property
@@ -153,7 +154,12 @@ class SharedProcesses(Processes):
         share_other_weights(self.engine.learn, replicas)
 
     def average(self, parameters: list[Tensor]) -> None:
-        cast(Averaging, self.averaging).finish(parameters, self.engine.router.is_spare)
+        for parameter in parameters:
+            if self.engine.router.is_spare:  # its samples count for nothing, even through BatchNorm's shared sums
+                parameter.grad = None
+            elif parameter.grad is not None and self._makes_up != 1:
+                parameter.grad.mul_(self._makes_up)
+        cast(Averaging, self.averaging).finish(parameters)
 
     def settle(self) -> None:
         if self.averaging:
@@ -165,9 +171,9 @@ class SharedProcesses(Processes):
             return batch.take(slice(real))
         if self.engine.is_exact and self.engine.learn.training:
             raise Refusal(
-                "The distributed loader repeats samples to fill the epoch's last batch. This batch does not have one row "
-                "per sample, so the repeats cannot be removed. Make the dataset's length a multiple of the number of "
-                "processes, or pass exact=False to count them twice."
+                "The distributed loader repeats samples to fill the epoch's last batch. This batch does not have one "
+                "row per sample, so the repeats cannot be removed. Make the dataset's length a multiple of the number "
+                "of processes, or pass exact=False to count them twice."
             )
         return batch
 
@@ -175,15 +181,16 @@ class SharedProcesses(Processes):
         samples = round(batch.samples * batch.items_per_row)
         real, has_repeats = real_samples(self.engine.learn.dl, place.number, samples)
         real, has_repeats = real * (not place.is_spare), has_repeats or place.has_spare
-        return batch if real == samples else replace(
-            self._first_rows(batch, real, samples), rows=None
-        ) if real else None, has_repeats
+        if real == samples:
+            return batch, has_repeats
+        return replace(self._first_rows(batch, real, samples), rows=None) if real else None, has_repeats
 
     @contextmanager
     def validating(self, work: Callable[[int | None], None], told: int | None) -> Iterator[None]:
         learn, dl = self.engine.learn, self.engine.learn.dl
         if not is_a(dl, "DistributedDL") or dl.n == dl.n_padded or not learn.yb:
-            yield work(told)
+            work(told)
+            yield
             return
         whole = batch = batch_of(tuple(learn.xb), tuple(learn.yb), told, lambda _: True)
         real, has_repeats = real_samples(dl, learn.iter, samples := round(whole.samples * whole.items_per_row))
@@ -213,6 +220,9 @@ class SharedProcesses(Processes):
     def joined_output(self, output: Any, axes: Any, is_spare: bool) -> Any:
         replicas = self.engine.replicas
         parts = replicas.exchange_tensors(None if is_spare else output, self.engine.device)
+        # FSDP has averaged by the time that a spare process could drop its gradient, so there all of them count.
+        counted = replicas.count if self.is_sharded else sum(part is not None for part in parts)
+        self._makes_up = replicas.count / counted
         if self.engine.router.has_users_code:
             self._draw_alike()
         if is_spare:  # its backward pass must run too, since the processes meet in it
@@ -222,7 +232,7 @@ class SharedProcesses(Processes):
                 lambda x: x + nothing.to(x.dtype) if x.is_floating_point() and not x.is_meta else x, joined
             )
         # Every process has the whole gradient of what the loss itself holds, so its own part must count as often.
-        parts[replicas.rank] = map_tensors(partial(_with_gradient_times, replicas.count), output)
+        parts[replicas.rank] = map_tensors(partial(_with_gradient_times, counted), output)
         return join([part for part in parts if part is not None], axes)
 
     def _draw_alike(self) -> None:
@@ -236,7 +246,7 @@ class SharedProcesses(Processes):
     def end_batch(self) -> None:
         if self._own_random:
             self._own_random.restore()
-        self._own_random = None
+        self._own_random, self._makes_up = None, 1.0
 
 
 @for_every_learner

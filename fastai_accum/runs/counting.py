@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from fastai.callback.core import CancelFitException
 from fastai.callback.progress import ProgressCallback
@@ -32,7 +32,7 @@ class CountedEpochs(Epochs):
 
     def check(self) -> None:
         learn = self.learn
-        if not is_fastais(learn.all_batches) and not is_dry_run(learn):
+        if not is_fastais(cast(Any, learn).all_batches) and not is_dry_run(learn):
             raise ValueError(
                 "This learner overrides Learner.all_batches, but UpdatesPerEpoch and Resumable read the batches "
                 "themselves and would skip your version. Move that code into a Callback."

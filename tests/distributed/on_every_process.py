@@ -342,11 +342,12 @@ def test_a_coupled_loss_sees_every_process(name, sizes):
     assert_exact(ours, reference, model)
 
 
-def test_a_coupled_loss_with_batchnorm_and_an_empty_process():
+@pytest.mark.parametrize("loss", [COUPLED["rmse"][1], F.mse_loss], ids=["coupled", "mean"])
+def test_batchnorm_with_an_empty_process(loss):
     model, data = cnn(), (images(13)[0], randn(13, 3))
     del model[-2]  # the reference's last batch has one sample, too few for BatchNorm1d
     cbs, bs = [MicroBatch(2), AccumulateBatchNorm(exact=True)], 6 if WORLD == 2 else 4
-    ours, reference = in_distrib_ctx(model, data, bs, COUPLED["rmse"][1], cbs, 1)
+    ours, reference = in_distrib_ctx(model, data, bs, loss, cbs, 1)
     assert_exact(ours, reference, model, 1e-8)
 
 
@@ -687,7 +688,7 @@ def test_spectral_norm_moves_once_and_samples_that_meet_are_refused(sizes, per_w
     assert error(ours, reference, model) < EXACT
     model = nn.Sequential(mlp(), nn.Softmax(0))
     ours, _ = pair(model, data, F.cross_entropy, sizes, per_window, [filling()])
-    with pytest.raises(ValueError, match="use one process.*exact=False"):
+    with pytest.raises(ValueError, match=r"use one process.*exact=False"):
         ours.fit(1)
     assert torch.equal(weights(ours.model), weights(model))
     ours, _ = pair(model, data, F.cross_entropy, sizes, per_window, [filling(exact=False)])

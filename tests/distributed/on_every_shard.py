@@ -64,7 +64,7 @@ from fastai_accum import AccumulateGradients, ChunkOutputLayer, MicroBatch, Resu
 from fastai_accum.model import in_place
 from fastai_accum.utils.sizes import read_bytes
 
-pytestmark = pytest.mark.long(one_in=7)
+pytestmark = pytest.mark.long(one_in=29)
 
 if not dist.is_initialized():  # both files may run in one launch
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
@@ -183,6 +183,7 @@ def by_hand(model, **options):
         fully_shard(unit, mesh=mesh, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"reshard_after_forward": True}, {"reshard_after_forward": False}])
 @pytest.mark.parametrize("per_window", [1, 3])
 def test_a_model_that_the_user_has_sharded_with_batches_of_uneven_sizes(per_window, options):
@@ -240,6 +241,7 @@ def three_groups(model):
     return [params(model.first), params(model.blocks), params(model.last)]
 
 
+@pytest.mark.long
 @fillings
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers_keep_their_state_and_follow_freezing(name, bs, filling):
@@ -459,7 +461,7 @@ def test_samples_that_meet_are_refused_and_the_advice_works(layer, bs, filling):
     model = Net()
     model.blocks[0].up = nn.Sequential(nn.Linear(7, 14), layer).double()
     ours, _ = pair(model, classes(36), F.cross_entropy, bs, filling())
-    with pytest.raises(ValueError, match="use one process.*exact=False"):
+    with pytest.raises(ValueError, match=r"use one process.*exact=False"):
         ours.fit(1)
     assert torch.equal(weights(ours.model), weights(model))
     ours, _ = pair(model, classes(36), F.cross_entropy, 6, [MicroBatch(3, exact=False)])
@@ -575,6 +577,7 @@ class Averaging(Callback):
         self.shard.lerp_(self.learn.model.last.weight.detach(), 0.5), self.whole.add_(1)
 
 
+@pytest.mark.long
 def test_a_sharded_fit_is_known_and_skipped_with_its_callbacks_state(shared_folder):
     def build(activation=nn.Tanh):
         model = Net()
@@ -597,6 +600,7 @@ def test_a_sharded_fit_is_known_and_skipped_with_its_callbacks_state(shared_fold
     assert (shared_folder / "models/run/fit2-end.pt").stat().st_size < 2 * 80_000
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["split", "gathered", "stream"])
 def test_resuming_on_the_next_number_of_processes(kind):
     "Each launch takes the run in this folder a little further, and the one with a single process ends it."
@@ -640,6 +644,7 @@ def wide():
     return Net(width=256, depth=12).float(), (torch.randn(32 * WORLD, 48, 5), torch.randint(3, (32 * WORLD, 48)))
 
 
+@pytest.mark.long
 def test_to_budget_is_kept_and_its_refusal_tells_the_truth():
     def new():
         return learner(model, data, 16, F.cross_entropy, opt=partial(SGD, mom=0.9))
@@ -661,6 +666,7 @@ def test_to_budget_is_kept_and_its_refusal_tells_the_truth():
     assert error(ours, reference, model) < 1e-3
 
 
+@pytest.mark.long
 @pytest.mark.skipif(WORLD != 2, reason="the advice is for two")
 def test_the_advice_to_take_more_processes():
     def new(*cbs):

@@ -75,7 +75,8 @@ def test_accelerates_other_modes_are_refused_by_name(kind, name):
         learner(mlp(), classes(), 4, F.cross_entropy, [AccumulateGradients(8), trainer]).fit(1)
 
 
-def test_a_deepspeed_engine_is_refused_by_name():
+def test_a_deepspeed_engine_is_refused_by_name(monkeypatch):
     engine = type("DeepSpeedEngine", (nn.Sequential,), {})(mlp())
+    monkeypatch.setitem(sys.modules, "deepspeed.runtime.engine", SimpleNamespace(DeepSpeedEngine=type(engine)))
     with refuses("unsupported", "DeepSpeed"):
         learner(engine, classes(), 4, F.cross_entropy, [AccumulateGradients(8)]).fit(1)
