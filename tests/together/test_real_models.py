@@ -75,6 +75,19 @@ def test_a_cache_that_the_blocks_share_leaves_them_the_whole_batch():
     assert gap < EXACT_FLOAT32 and rows == WINDOW
 
 
+@pytest.mark.parametrize("name", ["fcos", "retinanet"])
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_detector_with_images_that_hold_no_object(name, size):
+    "A loss that divides by at least one object would count one for each micro-batch that has none."
+    setup = MODELS[name]()
+    for index in 2, 3, 12, 13:
+        image, target = setup.items[index]
+        setup.items[index] = image, {key: each[:0] for key, each in target.items()}
+    # With images of one size, a micro-batch is padded as the whole batch is.
+    setup.items = [(image[..., :32], target) for image, target in setup.items]
+    assert setup.error(WINDOW, MicroBatch(size), validates=False)[0] < setup.tolerance
+
+
 def test_preference_pairs_without_their_padding():
     assert dpo_as_two_tensors().error(WINDOW, MicroBatch(3, pad_idx=0))[0] < EXACT
 
