@@ -3,7 +3,7 @@
 Every learner uses Adam. A process's first plan also imports parts of torch, which is left out.
 
 - The first table gives the time from the call of `to_budget` to the end of the first update, over that of a later
-  update. SmolLM2-135M has LoRA of rank 16 on every linear layer, and 16 pairs of paragraphs of Python's documentation to a
+  update. SmolLM2-135M has LoRA of rank 16 on every linear layer, and 16 pairs of paragraphs from Python's manual to a
   batch, each cut at 48 tokens. The image models are unfrozen.
 - The second gives the seconds that `to_budget` takes, as the median of three calls. The tabular learner is fastai's,
   with 20 columns and 64 rows to a batch. The text classifier is a small AWD-LSTM, with 16 paragraphs to a batch. It is

@@ -142,16 +142,17 @@ class Forecast:
         self.ceiling = math.inf  # a dry run that would go over it raises `OverBudget`
         self._runs: dict[tuple[int | None, int], Peaks] = {}  # those that have ended
         self.warnings: set[str] = set()
+        self.to_come = 0  # the bytes of gradients and optimizer state that this stage will leave to the others
 
     def _run(self, size: int | None, samples: int, copies: int = 1) -> Peaks:
         if (size, samples) not in self._runs:
-            if (size, samples) == (1, 2) or size == 0:
+            if size == 0 or (size == 1 and samples == (2 if self.stage.is_cut else self.stage.samples)):
                 forget_tests(self.stage.learn.model)  # the test takes memory too
             run = self.stage.run(self._callbacks, self.ceiling, size, samples, copies)
             self.warnings |= run.warnings
             if None in run.peaks:
                 raise OverBudget
-            self._runs[size, samples] = run.peaks
+            self._runs[size, samples], self.to_come = run.peaks, run.to_come
         return self._runs[size, samples]
 
     def as_set(self, batches: int) -> Peaks:

@@ -135,7 +135,7 @@ class Ladder:
         return [*self._users, *splitter, *rung.callbacks().values()]
 
     def _forecast(self, stage: Stage, rung: Rung, ceiling: float) -> Forecast:
-        rung = rung._replace(splits=False) if stage.trains else Rung(rung.chunks)
+        rung = rung._replace(splits=False) if stage.trains else Rung(rung.chunks, steps=rung.steps)
         forecast = self._forecasts.setdefault((stage, rung), Forecast(stage, self._callbacks(rung)))
         forecast.ceiling = ceiling
         return forecast
@@ -176,8 +176,9 @@ class Ladder:
             self._may_chunk = False  # something reads all the logits
             return self.least_on(rung._replace(chunks=False), ceiling)
         if max(peaks.values()) <= ceiling and all(self.replicas.exchange(self.validation.samples)):
-            for cause, peak in self._in_validation(rung, ceiling, max(self.budget, *peaks.values())).items():
-                peaks[cause] = max(peak, peaks.get(cause, 0))
+            held = max(self.replicas.exchange(forecast.to_come))
+            for cause, peak in self._in_validation(rung, ceiling, max(self.budget, *peaks.values()) - held).items():
+                peaks[cause] = max(peak + held, peaks.get(cause, 0))
         cause = max(peaks, key=peaks.__getitem__)
         splits_batchnorm = (rung.splits or self.is_set) and "passes" in forecast.warnings
         return Choice(rung, size, peaks[cause], cause, any(self.replicas.exchange(splits_batchnorm)))
@@ -196,9 +197,9 @@ class Ladder:
         return least._replace(size=size, peak=peak, cause=cause) if peak > least.peak else least._replace(size=size)
 
     def _in_validation(self, rung: Rung, ceiling: float, allowed: float) -> Peaks:
-        "Validation finds its own size as it runs, so this is its peak if the whole batch is `allowed`, or else its least."
+        "Validation finds its own size as it runs, so this is its least peak, unless the whole batch is `allowed` and tried."
         forecast = self._forecast(self.validation, rung, ceiling)
-        peaks = self._peaks(forecast, None)
+        peaks: Peaks = {None: math.inf} if rung.splits else self._peaks(forecast, None)
         peaks = peaks if self.is_set or max(peaks.values()) <= allowed else self._peaks(forecast, 1)
         self.validation.kept = None  # training's dry runs may need the room
         return peaks

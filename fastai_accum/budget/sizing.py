@@ -30,7 +30,7 @@ from fastai_accum.utils.deferred import Deferred
 from fastai_accum.utils.devices import device_of, total_memory
 from fastai_accum.utils.errors import OverBudget, Refusal, unless_out_of_memory
 from fastai_accum.utils.fastai_private import is_dry_run
-from fastai_accum.utils.nests import map_tensors
+from fastai_accum.utils.nests import map_tensors, tensors_in
 from fastai_accum.utils.sizes import bytes_in, show_bytes, show_need
 from fastai_accum.utils.torch_private import all_modules, all_parameters, is_compiled
 
@@ -121,7 +121,7 @@ class BudgetSizing(Sizing):
                 raise self._refusal("The loss, or a layer that needs the whole batch,") from error
             self.before_step()
             if self._usage.ceiling < math.inf:
-                self._left = self._memory.left_by(self._usage)
+                self._left = self._memory.left_by(self._usage, tensors_in(vars(self.learn).get("pred")))
 
     def choose(self, batch: Batch) -> None:
         is_first, self._batch, limits = not self._batch.samples, batch, self.limits[self.learn.training]
@@ -147,6 +147,7 @@ class BudgetSizing(Sizing):
         "Count what is held, and start the meter with the rest of the budget as its ceiling."
         batch, cost = self._batch, self._loading.get(self.learn.training, LoadingCost())
         memory = self._memory = HeldMemory(self.learn, cost)
+        self.learn.pred = None  # the meter could not see that the previous batch's is freed
         resident = memory.resident()
         memory.loading = cost_in(cost, batch.samples, self.budget - resident)
         if self.engine.setup.gather and (share := (self.size or batch.samples) / batch.samples) < 1:  # it was joined

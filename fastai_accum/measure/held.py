@@ -3,7 +3,7 @@
 import gc
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from fastai_accum.measure.quantised import scales_of
 from fastai_accum.model.shards import gathered_bytes
 from fastai_accum.model.wrappers import find_wrapper
 from fastai_accum.utils.classes import is_a
+from fastai_accum.utils.deferred import Deferred
 from fastai_accum.utils.devices import device_of, free_memory, training_device
 from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.fastai_private import distributed_trainer, optimized
@@ -184,11 +185,11 @@ class HeldMemory:
         to_come = max(0, state - bytes_in(optimizer_tensors(self._user.opt), self.device))
         return self.present() + bytes_in(self.missing_gradients(), self.device) + to_come
 
-    def left_by(self, usage: Usage) -> int:
-        "Return the bytes that a measured batch has left behind, other than gradients."
-        dense = operands(each.grad for each in self._parameters())
-        gradients = {id(local_part(each).untyped_storage()) for each in dense}
-        return sum(size for key, (size, *_) in list(usage.alive.items()) if key not in gradients)
+    def left_by(self, usage: Usage, others: Iterable[Tensor] = ()) -> int:
+        "Return the bytes that a measured batch has left behind, less the gradients and the `others`."
+        dense = operands([*(each.grad for each in self._parameters()), *others])
+        known = {id(local_part(each).untyped_storage()) for each in dense if not isinstance(each, Deferred)}
+        return sum(size for key, (size, *_) in list(usage.alive.items()) if key not in known)
 
     def collect_garbage(self) -> None:
         "Free what the loader's transforms have left in reference cycles, which would pile up over several batches."
@@ -199,7 +200,9 @@ class HeldMemory:
         "Return the bytes of `batch`, with what the loader keeps for it, and the batch before, which `enumerate` holds."
         # fastai's GAN keeps the latest batch that it has generated, on the CPU.
         generated = self.device.type == "cpu" and any(is_a(each, "GANTrainer") for each in self.learn.cbs)
-        return math.ceil(batch.nbytes * (2 + generated + self.loading.kept))
+        # The targets may be one of the inputs, under another type.
+        sizes = {(each.data_ptr(), each.shape): each.nbytes for each in operands(tensors_in((batch.xb, batch.yb)))}
+        return math.ceil(sum(sizes.values()) * (2 + generated + self.loading.kept))
 
     def between_batches(self, batch: Batch) -> dict[str, float]:
         "Return the peaks that follow the work on `batch`, while the learner still holds that batch."

@@ -45,6 +45,7 @@ class PeakMemory:
         self.learn, self._budget, self._batch, self._loading = learn, budget, loaded(batches[0]), loading
         self.peaks: dict[Hashable, float] = {}  # by the kind of operation; infinite for a run that was stopped
         self.timeline: list[float] = []
+        self.to_come = 0  # the bytes of gradients and optimizer state that the learner does not hold yet
         self._held, self._between, self._usage = 0, dict[str, float](), Usage()  # of the fit that is running
         start = Callback(before_batch=lambda _: self._begin())
         start.order = -1000  # ahead of any callback that makes tensors
@@ -64,6 +65,7 @@ class PeakMemory:
             memory, batch = self._memory, self._memory.batch(self._batch)
             present = memory.present() + bytes_in(missing := memory.missing_gradients()) + batch
             self._held, self._usage.ceiling = memory.resident() + batch, (self._budget - present) / MARGIN
+            self.to_come = max(self.to_come, memory.resident() - memory.present())
             self._between = memory.between_batches(self._batch)
             if present >= self._budget:
                 raise OverBudget("Out of memory before the first batch.")

@@ -482,7 +482,7 @@ def test_validation_is_covered_with_its_loss_and_its_metrics():
         large_outputs([MicroBatch(memory="10MB")], metrics=metric).fit(1)
     learn = large_outputs(metrics=metric)
     least = figures(learn)[0]
-    assert 0.9 * least < peak_of(learn, lambda: learn.to_budget(least).fit(1)) <= least
+    assert 0.7 * least < peak_of(learn, lambda: learn.to_budget(least).fit(1)) <= least
 
 
 def test_a_frozen_model_is_told_what_unfreezing_will_need(capsys):

@@ -87,7 +87,4 @@ def test_a_budget_holds_for_text_that_is_longer_than_the_first_batchs():
     model, budget = nn.Sequential(nn.Embedding(500, 1024), nn.Linear(1024, 500)), 30e6
     cbs = [MicroBatch(memory=budget, pad_idx=0), SkipValidation()]
     learn = learner(model, (ids, ids), 32, lambda pred, y: F.cross_entropy(pred.mT, y, ignore_index=0), cbs)
-    learn.fit(1)
-    size = learn.micro_batch.micro_size
-    learn = learner(model, (ids, ids), 32, learn.loss_func, [MicroBatch(size, pad_idx=0), SkipValidation()])
-    assert 0.8 * budget < weights(model).nbytes + profiled_peak(lambda: learn.fit(1)) < 1.02 * budget
+    assert 0.5 * budget < weights(model).nbytes + profiled_peak(lambda: learn.fit(1)) <= budget
