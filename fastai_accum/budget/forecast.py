@@ -180,7 +180,7 @@ class Forecast:
         low = self._with_samples(1, few := _FEW if self.stage.is_cut else self.stage.samples)
         if is_fully_sharded(self.stage.learn.model) and 2 * max(low.values()) - self.stage.resident > self.stage.budget:
             raise OverBudget  # the other processes would wait for one that has been stopped
-        return {
-            kind: least.get(kind, peak) + (size - 1) * max(0, peak - low.get(kind, peak))
-            for kind, peak in self._run(2, few).items()
-        }
+        # The model's test takes a few samples, whatever the size.
+        high = {kind: x for kind, x in self._run(2, few).items() if not isinstance(kind, tuple) or kind[1] == "run"}
+        rise = {kind: max(0, peak - low.get(kind, peak)) for kind, peak in high.items()}
+        return least | {kind: least.get(kind, peak) + (size - 1) * rise[kind] for kind, peak in high.items()}

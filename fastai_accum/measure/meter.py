@@ -143,7 +143,7 @@ def _scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor], d
     elif operation is _aten.native_batch_norm_backward.default:
         own = args[0].nbytes
     elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
-        own = sum(each.nbytes for each in operands([*args, *results])) // 4
+        own = sum(each.nbytes for each in operands([*args, *results])) // 4 + 2**15  # its parts are aligned to pages
         own += (args[1].nbytes + args[2].nbytes) * (2 if torch.is_grad_enabled() or len(results) > 4 else 1)
         if operation is _aten.mkldnn_rnn_layer.default:  # the gates are a result only with a graph, and never on meta
             own += results[0].nbytes * (15 * results[0].is_meta if torch.is_grad_enabled() else 4)
