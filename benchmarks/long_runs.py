@@ -8,7 +8,7 @@
 - The cost between saves is the median time of an update of a small CNN on 28×28 images, in batches of 64. Fits of 30
   updates with and without `Resumable` take turns; 21 rounds. That is too noisy to show a hundredth, so the time that is
   added is also taken on a model of six weights, and given as a share of the CNN's update. Alone, `Resumable` also
-  puts this library's batch loop in the place of fastai's, which is quicker on the tiny model and slower on the CNN.
+  fires fastai's events in this library's quicker way, which shows on the tiny model.
 """
 
 import contextlib

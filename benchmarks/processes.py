@@ -4,7 +4,7 @@ Two processes of one thread each on one machine's CPU, over gloo, with a model i
 8.4 million parameters, micro-batch 8, 8 micro-batches per process and update, 9 rounds of 8 updates. A communication
 hook counts the gradient's bytes. The bare loop uses `no_sync`.
 
-The accuracy is that of "BatchNorm from scratch", with each window of 32 dealt out to the processes.
+The accuracy is that of "BatchNorm from scratch", with each batch of 32 dealt out to the processes.
 """
 
 import sys

@@ -1,6 +1,6 @@
 """A step in the backward pass
 
-A Llama of 16 blocks of width 512, with 4,000 words and a tied head, in float32. A window is 8 micro-batches of one row
+A Llama of 16 blocks of width 512, with 4,000 words and a tied head, in float32. A batch is 8 micro-batches of one row
 of 32 tokens. The peak is the weights plus what torch's profiler saw in a whole fit of two updates. The error is that of
 one update under SGD, against plain fastai on the real batch. Times are under Adam, in 5 rounds: of the second and third
 update, and of the whole fit of three, whose first update also examines the model.

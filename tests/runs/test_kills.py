@@ -125,7 +125,7 @@ def kill_often(case, processes, kills, root):
     print(f"{case} on {processes}: {dict(counts)}")
 
 
-@pytest.mark.long(one_in=5)
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 @pytest.mark.parametrize("case", ["indexed", "stream"])
