@@ -132,9 +132,11 @@ def measured(make: Callable[[], Any], prepare: Callable[[Any], Any]) -> Measured
 
     def run() -> None:
         torch.autograd._enable_record_function(False)  # the profiler is to note only the allocations
-        prepare(learn)
-        learn.fit(1, 1e-4, cbs=Callback(after_step=lambda _: ends.append(now())))
-        torch.autograd._enable_record_function(True)
+        try:
+            prepare(learn)
+            learn.fit(1, 1e-4, cbs=Callback(after_step=lambda _: ends.append(now())))
+        finally:
+            torch.autograd._enable_record_function(True)
 
     held = sum(tensor.nbytes for tensor in {*learn.model.parameters(), *learn.model.buffers()})
     return Measured(held + profiled_peak(run), ends[-1] - ends[0], learn)
@@ -162,7 +164,10 @@ def in_short(code: str) -> str:
 
 
 def row(name: str, budget: int, settings: dict[str, Measured]) -> list[str]:
-    peak, seconds, learn = measured(LEARNERS[name], lambda learn: learn.to_budget(budget))
+    try:
+        peak, seconds, learn = measured(LEARNERS[name], lambda learn: learn.to_budget(budget))
+    except ValueError:
+        return [name, megabytes(budget), "it stops with an error", "", "", ""]
     times, plan = {key: each.seconds for key, each in settings.items() if each.peak <= budget}, learn.within_budget.plan
     best = min(times, key=times.__getitem__, default=None)
     against = f"{seconds / times[best]:.2f}× of {best}" if best else "none fits"

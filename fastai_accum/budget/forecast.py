@@ -96,7 +96,7 @@ class Stage:
     def run(
         self, callbacks: Sequence[Callback], ceiling: float, size: int | None, samples: int, copies: int
     ) -> PeakMemory:
-        "Return the memory of so many `samples`, which go through the model `size` at a time. With 0, the callbacks decide."
+        "Return the memory of so many `samples`, run `size` at a time. With a size of 0, the callbacks decide."
         if self.kept is None or self.kept.samples < samples:
             self.kept = cast(Batch, self._load())
             self.kept = self.kept.take([*range(_FEW)]) if self.is_cut else self.kept
@@ -135,7 +135,7 @@ def _along(low: Peaks, high: Peaks, steps: int, least: float) -> Peaks:
 
 
 class Forecast:
-    "The peaks of a `stage` with these `callbacks`. They are about linear in the samples of the batch and of a micro-batch."
+    "The peaks of a `stage` with these `callbacks`. They are about linear in the batch size and the micro-batch size."
 
     def __init__(self, stage: Stage, callbacks: Sequence[Callback]) -> None:
         self.stage, self._callbacks = stage, callbacks

@@ -197,7 +197,7 @@ class Ladder:
         return least._replace(size=size, peak=peak, cause=cause) if peak > least.peak else least._replace(size=size)
 
     def _in_validation(self, rung: Rung, ceiling: float, allowed: float) -> Peaks:
-        "Validation finds its own size as it runs, so this is its least peak, unless the whole batch is `allowed` and tried."
+        "Return the whole validation batch's peak if that is `allowed`, or else one sample's: it finds its own size."
         forecast = self._forecast(self.validation, rung, ceiling)
         peaks: Peaks = {None: math.inf} if rung.splits else self._peaks(forecast, None)
         peaks = peaks if self.is_set or max(peaks.values()) <= allowed else self._peaks(forecast, 1)

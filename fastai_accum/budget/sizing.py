@@ -73,7 +73,7 @@ def _with_copies(output: Tensor) -> Tensor:
 
 
 class BudgetSizing(Sizing):
-    "Runs each batch under a ceiling, and lowers the size when that is reached. Without a `budget`, it takes what is free."
+    "Runs each batch under a ceiling, and lowers the size on reaching that. With no `budget`, it takes what is free."
 
     def __init__(
         self,
@@ -166,7 +166,7 @@ class BudgetSizing(Sizing):
         self._usage = self._stack.enter_context(measure_memory(memory.device, ceiling=ceiling))
 
     def _search(self, batch: Batch, limits: Limits) -> None:
-        "Find the size from below, by running the model, and a stock loss. A batch that plainly fits is not tried whole."
+        "Find the size from below, by running the model and a stock loss. A batch that plainly fits is not tried whole."
         router, usage, learn = self.engine.router, self._usage, self.learn
         router.look_at_code(batch)
         takes_loss = bool(batch.yb) and batch.is_regular and not router.has_users_code

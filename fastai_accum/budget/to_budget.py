@@ -45,9 +45,9 @@ def _refuse_stock_accumulation(learn: Learner) -> None:
     for callback in learn.cbs:
         if isinstance(callback, GradientAccumulation):
             raise ValueError(
-                "fastai's GradientAccumulation does not always give the large batch's update, and to_budget can take its "
-                f"place. Remove it with learn.remove_cb(GradientAccumulation), and give the loaders bs={callback.n_acc}. "
-                f"To keep your loaders, add AccumulateGradients({callback.n_acc}) instead."
+                "fastai's GradientAccumulation does not always give the large batch's update, and to_budget can "
+                "take its place. Remove it with learn.remove_cb(GradientAccumulation), and give the loaders "
+                f"bs={callback.n_acc}. To keep your loaders, add AccumulateGradients({callback.n_acc}) instead."
             )
 
 

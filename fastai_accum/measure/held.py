@@ -170,7 +170,7 @@ class HeldMemory:
         return [*(each for each in self._parameters() if each.grad is not None), *self._to_train()]
 
     def present(self) -> int:
-        "Return the bytes of weights, gradients and optimizer state. Buffers count twice, since a second try needs a copy."
+        "Return the bytes of weights, gradients and optimizer state. Buffers count twice: a second try needs a copy."
         parameters = self._parameters()
         held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(self._user.opt)]
         held += [scale for each in parameters if not each.is_floating_point() for scale in scales_of(each)]

@@ -62,7 +62,7 @@ def _new_tensors(result: Any, inputs: Iterable[Any], kind: str) -> list[Tensor]:
 
 
 def _foreseen(operation: Any, args: Sequence[Any], kwargs: dict[str, Any], device: torch.device, room: float) -> int:
-    "Return the bytes that a call is about to take on `device`. It is 0 if that is unknown, or plainly less than `room`."
+    "Return the bytes that a call is about to take on `device`, or 0 if that is unknown or plainly less than `room`."
     tensors = operands(args)
     places = [kwargs["device"]] if kwargs.get("device") else [tensor.device for tensor in tensors]
     with may_fail(even_for_memory=True):  # the size may depend on the values

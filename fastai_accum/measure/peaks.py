@@ -60,7 +60,7 @@ class PeakMemory:
         return max(self.peaks.values())
 
     def _begin(self) -> None:
-        "Count what is held, and set the ceiling. This waits for the first batch, as a callback may freeze layers until then."
+        "Count what is held, and set the ceiling. It waits for the first batch, as layers may be frozen just before."
         if not self._held:
             memory, batch = self._memory, self._memory.batch(self._batch)
             present = memory.present() + bytes_in(missing := memory.missing_gradients()) + batch
