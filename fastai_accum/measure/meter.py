@@ -225,8 +225,9 @@ class _StorageCounter(TorchDispatchMode):
         usage.has_convolved |= func is _aten.convolution.default
         if only_makes_tensors(func):
             with suppress(RuntimeError, TypeError):  # an argument has no strides, or no hash
-                known = _CALLS.get(call := (func, self._setting, _described(args), _described(kwargs.values())))
-                key = call
+                # With a graph, a kernel may return more, as an LSTM does its gates.
+                call = func, self._setting, torch.is_grad_enabled(), _described(args), _described(kwargs.values())
+                known, key = _CALLS.get(call), call
             if (room := usage.ceiling - usage.current) < math.inf:
                 self._allow(usage.current + (sum(known) if known else _foreseen(func, args, kwargs, self.device, room)))
         else:
