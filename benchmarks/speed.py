@@ -3,11 +3,11 @@
 Every tool gets the same model, micro-batch, torch `DataLoader` and fused AdamW, with no logging, clipping or
 validation. Lightning runs in its `barebones` mode. The tools take turns of a few updates each;
 a ratio is the median over the turns after the first, with its quartiles. The first turn, which includes each tool's
-set-up and our tests of the first window, stands apart. Peak memory is over two updates, with
+set-up and our test of the model, stands apart. Peak memory is over two updates, with
 gradients and optimizer state but without the weights.
 
 - MLP: 784-128-10, micro-batch 8, window 64; 40 turns of 10 updates.
-- ResNet-18: 64×64 images, micro-batch 8, window 32, stock BatchNorm; 12 turns of one update.
+- ResNet-18: 64×64 images, micro-batch 8, window 32, with `exact=False` for stock BatchNorm; 12 turns of one update.
 """
 
 import copy
@@ -55,8 +55,10 @@ def run() -> list[str]:
     def images(count: int, shape: tuple[int, ...], window: int) -> Job:
         return Job(list(zip(*noise_images(count, shape), strict=True)), F.cross_entropy, 8, window)
 
-    tools = PEERS | OURS
+    tools, stock_norms = PEERS | OURS, PEERS | {name: partial(tool, exact=False) for name, tool in OURS.items()}
     return [
         compare("MLP", mlp(), images(41 * 640, (1, 28, 28), 64), tools | FASTAI_LOADER, updates=10),
-        compare("ResNet-18", torchvision.models.resnet18(num_classes=10), images(13 * 32, (3, 64, 64), 32), tools),
+        compare(
+            "ResNet-18", torchvision.models.resnet18(num_classes=10), images(13 * 32, (3, 64, 64), 32), stock_norms
+        ),
     ]

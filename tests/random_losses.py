@@ -1,6 +1,6 @@
 """Losses drawn at random: operations × reductions × denominators × where a term lives × when it starts × width.
 
-`PLAIN` holds what users usually write, which must stay on the one-pass route. `ODD` holds the rest.
+`PLAIN` holds what users usually write, which can be summed over micro-batches. `ODD` holds the rest.
 """
 
 import random

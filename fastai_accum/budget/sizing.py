@@ -97,7 +97,7 @@ class BudgetSizing(Sizing):
         self._validates_whole = False
         self._too_large = math.inf  # the least bytes of a micro-batch for which the device itself has had no room
         self._unwatched: dict[Hashable, float] = {}  # the largest batch of each kind that needs no meter, in bytes
-        self._proved: dict[nn.Module, float] = {}  # the largest forward pass whose backward pass has been seen to fit
+        self._proved: dict[nn.Module, float] = {}  # the fullest forward pass whose backward pass has been seen to fit
         self._has_checkpoints = any(isinstance(each, CheckpointActivations) for each in engine.learn.cbs)
 
     def room(self) -> float:
@@ -188,8 +188,10 @@ class BudgetSizing(Sizing):
         sizes = [size for size in range(1, batch.samples + 1) if size * batch.nbytes < self._too_large * batch.samples]
         may_split = router.cut and not router.parts and batch.samples > 2
         if may_split and (len(sizes) < batch.samples or max(run(2)) * batch.samples > usage.ceiling / 4):
-            limits.samples = largest_fitting(run, usage.ceiling - usage.current, sizes or [1]) or 1
+            # A real pass also holds the other pieces' outputs, and its backward pass cannot be tried again.
+            limits.samples = largest_fitting(run, 0.9 * (usage.ceiling - usage.current), sizes or [1]) or 1
             limits.nbytes = (limits.samples + 0.5) * batch.nbytes / batch.samples
+            self.limits[False].samples = limits.samples if limits.samples < batch.samples else None
             self.size, self._is_sure, self.is_tight = limits.size_for(batch), True, True
 
     def begin_pass(self) -> None:
@@ -197,9 +199,10 @@ class BudgetSizing(Sizing):
 
     def doubts(self, module: nn.Module) -> bool:
         peak, proved = self._usage.peak, self._proved.get(module, 0)
-        if self._usage.is_paused or peak <= MARGIN * proved or self.engine.processes.is_sharded:
+        share = peak / max(1, self._usage.ceiling)  # the ceiling comes down once the optimizer has its state
+        if self._usage.is_paused or share <= MARGIN * proved or self.engine.processes.is_sharded:
             return False
-        self._proved[module] = peak
+        self._proved[module] = share
         return not self._is_sure and _PLENTY * peak > self.budget - self._held
 
     def before_step(self) -> None:
@@ -234,14 +237,15 @@ class BudgetSizing(Sizing):
                 self._searches |= self._too_large == math.inf
                 self._too_large = min(self._too_large, size * batch.nbytes / batch.samples)
         elif self._is_estimate and isinstance(error, OverBudget):
-            self.budget = self._usage.ceiling = math.inf
+            self.budget = self._usage.ceiling = math.inf  # only the system can tell whether one sample fits
+            self.limits[False].samples = 1
         elif not (self.learn.training or self._validates_whole or self._fixed):  # the test may need more than the batch
             self.size, self.limits[False], self.is_tight, self._validates_whole = None, Limits(), False, True
         elif self._share == share and not self._add_checkpoints():
             if isinstance(error, OverBudget):
                 raise self._refusal("A micro-batch of your size" if self._fixed else "One sample") from None
             raise torch.OutOfMemoryError(
-                f"The model runs out of memory even one sample at a time. {WHAT_TO_TRY}"
+                f"The model runs out of memory even one sample at a time. {WHAT_TO_TRY} The error was: {error}"
             ) from error
 
     def _add_checkpoints(self) -> bool:

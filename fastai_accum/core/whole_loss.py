@@ -76,7 +76,8 @@ class WholeLoss:
         found = [] if self._is_split or router.parts else splitter.whole(model, call, self.batch)
         output = found.pop() if found else self._output(call, may_drop=True)
         self._has_predicted = True
-        if router.has_users_code:  # it may call a part of the model, or a teacher
+        # The user's code may call a part of the model, or a teacher. A sharded model splits its blocks by itself.
+        if router.has_users_code and not self.engine.processes.is_sharded:
             self._stack.enter_context(splitting(splitter, teachers(self.learn)))
             self._stack.enter_context(splitting_parts(splitter, [model]))
         show(self.learn, self._whole)

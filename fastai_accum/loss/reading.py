@@ -170,6 +170,10 @@ class RecordedLoss:
         self._unproved = [self._totals[node][0] for node in found if not is_declared(node)]
         if self.recording.obstacle:
             raise Unsettled(self.recording.obstacle)
+        settings = [step.arguments[1] for step in self.recording.steps]
+        is_smoothed = any(each.get("label_smoothing") and each.get("weight") is not None for each in settings)
+        if is_smoothed and not loss.isfinite() and labelled(piece.yb, 0, ignored):  # this is x/0, and not 0/0
+            raise Unsettled("with label smoothing, a class of weight 0 has a loss but adds nothing to the count")
         edges = [torch.autograd.graph.GradientEdge(node, 0) for node in found]
         slopes = torch.autograd.grad(loss, edges, retain_graph=True) if edges else ()
         counts = self._numbers | {f"sum of labels from {n}": labelled(piece.yb, n, ignored) for n in (0, 1)}

@@ -30,6 +30,7 @@ ROW_LOSSES = _functions(
 )  # fmt: skip
 TORCH_LOSSES = CLASS_LOSSES | ELEMENT_LOSSES | ROW_LOSSES
 DEFAULT_IGNORE_INDEX = -100
+
 _signature = cache(inspect.signature)
 
 

@@ -12,6 +12,7 @@ from fastai_accum.utils.tolerances import wide_dtype
 from fastai_accum.utils.torch_private import input_shape, result_shape, saved
 
 Count: TypeAlias = Tensor | float  # a tensor stays on its device, so that nothing has to wait for it
+
 _DECLARED = "fastai_accum count"  # a key in a graph node's metadata
 
 
@@ -93,6 +94,11 @@ def terms_behind(node: Any, divisor: Count | None = None, others: tuple[Count, .
         divisor, others = (own, every) if node.name().startswith("Div") else (divisor, (*others, own))
     found = [terms_behind(parent, divisor, others) for parent in parents_of(node)]
     return None if None in found else [term for terms in found for term in terms or ()]
+
+
+def may_be_clamped(term: Term) -> bool:
+    "Return whether `term` is a sum that has been divided by exactly 1, as `total / max(1, count)` is for no targets."
+    return not is_declared(term.node) and _own_count(term.node) is None and bool(term.count == 1)
 
 
 def _silence_if_empty(term: Term) -> None:

@@ -143,6 +143,7 @@ def loading_cost(dl: Any, device: torch.device) -> LoadingCost:
 
 
 _UNSEEN = 2**15  # bytes. The copies of torch's random state are made where the meter cannot see them
+
 STEPPING, LOADING = "the optimizer's step", "loading a batch"
 
 

@@ -9,7 +9,17 @@ from torch import Tensor
 
 from fastai_accum.batch.axes import Axis, RaggedError
 from fastai_accum.batch.rows import Batch
-from fastai_accum.loss.terms import Count, counts_of, declare, labelled, nonzero, terms_behind, total, weighed
+from fastai_accum.loss.terms import (
+    Count,
+    counts_of,
+    declare,
+    labelled,
+    may_be_clamped,
+    nonzero,
+    terms_behind,
+    total,
+    weighed,
+)
 from fastai_accum.utils.attributes import is_opaque
 from fastai_accum.utils.errors import may_fail
 from fastai_accum.utils.nests import is_plain_list, map_leaves, tensors_in
@@ -64,9 +74,12 @@ class Added(Axis):
         if counts[0] is None:
             return Weighted(value.to(wide_dtype(value)), None)
         own = torch.stack([_on_device(cast(Count, each), value) for each in counts])
-        own = own * ((own != 1) | (value.detach() != 0))  # a count that has been clamped to 1 stands for none
-        # Any other scaling must be the same in every piece, which these entries show by staying in proportion.
         terms = terms_behind(value.grad_fn) if self._reads_graph and value.grad_fn else None
+        if any(map(may_be_clamped, terms or ())) and not (self.count_of and self.count_of(piece) == 1):
+            if value != 0:
+                raise CannotSplit("its loss divides by a count that may have been raised from 0 to 1")
+            own = own * (own != 1)
+        # Any other scaling must be the same in every piece, which these entries show by staying in proportion.
         scaled = [own[:1] / _on_device(each, value) for term in terms or () for each in term.others]
         return Weighted(weighed(value, own[0]), torch.cat([own, *scaled]) if scaled else own)
 
@@ -167,7 +180,7 @@ def added_between(
     has_graph, firsts = all(counts), [each and each[0] for each in counts]
     fitting = [count_of for count_of in _COUNTS if explains([count_of(each) for each in batches])]
     if has_graph and fits(firsts) and _add_up(firsts, values):
-        same = [each for each in fitting if each(batches[0]) == firsts[0] and len(counts[0]) == 1]
+        same = [each for each in fitting if all(each(batches[0]) == own for own in counts[0])]
         return Added(True, next(iter(same), None))
     if all(_is_close(values[0], each, allowed) for each in values[1:]):
         return Axis(None)

@@ -134,12 +134,8 @@ class Passes:
         "The piece starts from the same random state, so that a toss of a coin falls as it did."
         assert self._retest is not None
         now, has_drawn = self.snapshot(), random_state.has_moved()
-        changed = {
-            (path, name)
-            for path, each in self.module.named_modules()
-            for owner, name in self.start.changed(False)
-            if owner is each
-        }
+        paths = {each: path for path, each in self.module.named_modules()}
+        changed = {(paths[owner], name) for owner, name in self.start.changed(False) if owner in paths}
         self.start.restore()
         random_state.restore()
         try:

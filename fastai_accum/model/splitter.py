@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -119,7 +120,9 @@ class Splitter:
 
     def keep_whole(self, module: nn.Module, error: Exception) -> None:
         "Take note that `module` could not be split. Unless its test has shown that, it is not tried again in this fit."
-        self.reasons[module] = str(error) if isinstance(error, CannotSplit) else f"a micro-batch raises {error!r}"
+        self.reasons[module] = (
+            str(error) if isinstance(error, CannotSplit) else f"a micro-batch raises {type(error).__name__}"
+        )
         if not isinstance(error, Obstacle):
             self._failed[module, module.training] = self.reasons[module]
 
@@ -170,15 +173,17 @@ class Splitter:
         weights = [each for each in all_parameters(module) if each.requires_grad]
         xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
         sums = GradientSums(weights, self.spare, 1, Watcher())
-        with leaving_no_trace(module), sums.collecting(), own_graph(saves_tensors=True):
+        with ExitStack() as stack:
+            stack.callback(lambda: self.spare.take_back(sums.take()))  # also if it does not fit
+            for context in leaving_no_trace(module), sums.collecting(), own_graph(saves_tensors=True):
+                stack.enter_context(context)
+            stack.callback(sums.start_again)
+            stack.callback(torch.clear_autocast_cache)
             for layer in batchnorm_layers(module).values() if piece.samples == 1 else ():
                 layer.training = False  # it cannot take a single row
             torch.clear_autocast_cache()
             with may_fail():  # the real pass will raise any error of the user's
                 self.paused(lambda: stand_in_loss(call(xb)).backward())
-            torch.clear_autocast_cache()
-            sums.start_again()
-        self.spare.take_back(sums.take())
 
     def whole(self, module: nn.Module, call: Callable[[Any], Any], batch: Batch) -> list[Any]:
         "Return `[output]` if `module` has room for the whole `batch`. If it has not, lower the size and return `[]`."

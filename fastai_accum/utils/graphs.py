@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from fastai_accum.utils.torch_private import function_of
+from fastai_accum.utils.torch_private import function_of, without_python_dispatch
 
 
 def nodes_behind(
@@ -32,7 +32,7 @@ def may_go_backward_itself(node: Any, known: type | tuple[type, ...]) -> bool:
 
 def forget_failed_backward() -> None:
     "Autograd holds what a backward pass has left undone until it makes the next."
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), without_python_dispatch():
         torch.zeros((), requires_grad=True, device="cpu").clone().backward()
 
 

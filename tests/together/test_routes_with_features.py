@@ -77,14 +77,15 @@ def test_a_copy_made_during_a_fit_is_an_ordinary_model(event, modules):
     assert len(copies) == 2
 
 
-def test_outputs_too_large_to_hold_stop_an_unreadable_loss_and_rescale_is_then_the_users_word():
+def test_outputs_too_large_to_hold_stop_a_coupled_loss_but_not_a_mean():
     def loss(pred, y):
         return torch.einsum("n->", F.cross_entropy(pred, y, reduction="none") * (y > 0)) / (y > 0).sum()
 
     with refuses("loss needs the whole batch"):
-        learner(mlp(4000), classes(64), 64, loss, [MicroBatch(memory="4MB")]).fit(1)
-    cbs = [MicroBatch(memory="4MB", rescale=lambda pred, y: (y > 0).sum())]
-    assert accumulation_error(mlp(4000), classes(64), loss, cbs, 64, 64) < EXACT
+        learner(mlp(4000), classes(64), 64, rmse, [MicroBatch(memory="4MB")]).fit(1)
+    for rescale in "auto", lambda pred, y: (y > 0).sum():
+        cbs = [MicroBatch(memory="4MB", rescale=rescale)]
+        assert accumulation_error(mlp(4000), classes(64), loss, cbs, 64, 64) < EXACT
 
 
 class Tagger(nn.Module):
