@@ -187,10 +187,10 @@ def test_the_replay_has_the_same_dropout_and_moves_buffers_once():
     class Noting(ClassesFirst):
         def __init__(self):
             super().__init__()
-            self.register_buffer("rows", torch.tensor(0))
+            self.register_buffer("calls", torch.tensor(0))
 
         def forward(self, x):
-            self.rows += len(x) * self.training
+            self.calls += self.training
             output = F.dropout(self.body(x), training=self.training)
             if self.training:
                 self.seen(output.detach())
@@ -200,7 +200,7 @@ def test_the_replay_has_the_same_dropout_and_moves_buffers_once():
     learn.model.seen = seen.append
     learn.fit(2)
     assert torch.equal(torch.cat(seen[-8:-4]), torch.cat(seen[-4:]))
-    assert not torch.equal(seen[-1] == 0, seen[-2] == 0) and learn.model.rows == 2 * 16
+    assert not torch.equal(seen[-1] == 0, seen[-2] == 0) and learn.model.calls == 2
 
 
 @pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(weight=WEIGHT), lambda pred, y: F.cross_entropy(pred, y).sqrt()])
