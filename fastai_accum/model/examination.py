@@ -226,6 +226,7 @@ def _samples(batch: Batch, cut: Cut, count: int) -> tuple[Batch, list[Batch]]:
 
 # %% ../../nbs/model/10_examination.ipynb #cba75efe
 _MEETING = "its samples affect each other"
+_ANY = 1e30  # as a tolerance
 
 
 def _compare(trial: Trial, batch: Batch, cut: Cut, count: int, size: int, keeps_noise: bool = False) -> Verdict:
@@ -240,6 +241,9 @@ def _compare(trial: Trial, batch: Batch, cut: Cut, count: int, size: int, keeps_
         raise NotRepeatable(type(module).__name__)
     # Kernels for other shapes round otherwise, and their own noise differs. Runs of one shape have neither.
     if cut is cut_rows and (axes is None or keeps_noise):
+        # Noise that differs from row to row leaves only the shapes to compare. A number has none.
+        is_noisy = trial.has_unequal_noise and all(each.ndim for each in tensors_in(whole.output))
+        loose = _ANY if is_noisy and not axes and not _axes_between(whole, halves, loose) else loose
         axes, trial.guard.keeps_noise = axes or _axes_between(whole, halves, loose), keeps_noise
         axes = None if axes is None or _rows_reach_others(trial, some, axes, allowed) else axes
         trial.guard.keeps_noise = False

@@ -167,6 +167,7 @@ class Trial:
     def __init__(self, module: nn.Module, call: Callable[[Any], Any], norms: Norms) -> None:
         self.module, self._call, self.norms = module, call, norms
         self.norms_take_rows: list[bool] = []  # for each call of a BatchNorm layer, whether its input had 2 dimensions
+        self.has_unequal_noise = False  # whether the latest run drew numbers that could not be made equal
         self.must_save = False  # for a model that takes gradients of its own
 
     @contextmanager
@@ -235,7 +236,8 @@ class Trial:
                 has_vocabulary = any(each.ndim > 1 and each.shape[-1] >= _VOCABULARY for each in tensors)
                 inputs = [each for each in tensors_in(leaves) if each.requires_grad]
                 gradients = self._gradients(tensors, inputs) if room and saved.are_kept else None
-        is_random = random_state.has_moved() or self.guard.draws > draws
+        self.has_unequal_noise = random_state.has_moved()
+        is_random = self.has_unequal_noise or self.guard.draws > draws
         random_state.restore()
         written = self.guard.changed()
         WITH_MOVING_PARAMETERS.update(module for module, _ in written)

@@ -1,6 +1,7 @@
 """Models whose samples meet, or whose state moves."""
 
 import copy
+import random
 from dataclasses import replace
 
 import pytest
@@ -150,6 +151,8 @@ def test_a_model_that_is_unchanged_is_examined_once():
     [
         torch.randn_like,
         lambda h: torch.rand(len(h), 1),
+        lambda h: F.gumbel_softmax(h),
+        lambda h: torch.tensor([[random.random()] for _ in h]),
         lambda h: torch.distributions.Gamma(h.exp(), 1.0).rsample(),
     ],
 )
