@@ -24,6 +24,11 @@ from ..utils.trials import is_due
 if TYPE_CHECKING:
     from fastai_accum.core.router import Router
 
+# %% ../../nbs/core/10_tallies.ipynb #acf0e9d3
+def _number_if_free(count: Count) -> Count:
+    "Return `count` as a plain number if it is on the CPU, where reading it costs less than computing with it."
+    return count.item() if isinstance(count, Tensor) and count.is_cpu else count
+
 # %% ../../nbs/core/10_tallies.ipynb #aabc0dd7
 class OneCount:
     "The weights of a loss that is known to be one sum or one mean. They are found without waiting for the device."
@@ -43,9 +48,9 @@ class OneCount:
         if own is None:
             self._counts.append(None)
             return float(not self._router.is_spare)
-        self._counts.append(count := own * (not self._router.is_spare))
         if self._expected is None:
-            self._expected = self._router.agreed(expected_count(own, piece) * self._pieces)
+            self._expected = _number_if_free(self._router.agreed(expected_count(own, piece) * self._pieces))
+        self._counts.append(count := _number_if_free(own) * (not self._router.is_spare))
         return count / self._expected
 
     def settle(self) -> tuple[Count | None, list[list[Count]]]:

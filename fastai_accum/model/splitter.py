@@ -178,8 +178,10 @@ class Splitter:
         "Take `piece` forward and backward, leaving no trace, while there is still time to choose a smaller size."
         weights = [each for each in all_parameters(module) if each.requires_grad]
         xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
-        sums = GradientSums(weights, self.spare, 1, Watcher())
         with ExitStack() as stack:
+            if not self.spare.is_collected:  # an unsplit backward pass would make a second set of gradients
+                stack.callback(self.spare.give_back)
+            sums = GradientSums(weights, self.spare, 1, Watcher())
             stack.callback(lambda: self.spare.take_back(sums.take()))  # also if it does not fit
             for context in leaving_no_trace(module), sums.collecting(), own_graph(saves_tensors=True):
                 stack.enter_context(context)

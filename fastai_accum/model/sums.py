@@ -64,6 +64,10 @@ class Spare:
         self.zeros: dict[int, Tensor] = {}  # by the weight's id, since hashing a tensor is a Python call
         self._lent: list[Tensor] | None = None
 
+    @property
+    def is_collected(self) -> bool:
+        return self._lent is not None
+
     def collect(self) -> dict[int, Tensor]:
         "Take away every gradient that is zero, unless that has been done, and return those that are still to be had."
         if self._lent is None:

@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,13 @@ def training_device(learn: Learner) -> torch.device:
         return torch.device(device.type, rank % max(1, torch.get_device_module(device).device_count()))
     return device
 
+# %% ../../nbs/utils/06_devices.ipynb #a712824a
+_has_accelerator = cache(torch.accelerator.is_available)  # without a driver, each call looks for it again
+
 # %% ../../nbs/utils/06_devices.ipynb #1b6c31d3
 def accelerator() -> torch.device | None:
     "The kind of accelerator, once it is in use. Asking an idle one for anything would wake it."
-    if not torch.accelerator.is_available():
+    if not _has_accelerator():
         return None
     found = torch.accelerator.current_accelerator()
     backend = torch.get_device_module(found)
