@@ -150,6 +150,15 @@ def test_a_refusal_harms_nothing():
     assert torch.equal(weights(learn.model), weights(twin.model))
 
 
+def test_an_unsplit_batch_keeps_one_set_of_gradients_after_its_backward_pass_was_tried():
+    model = nn.Sequential(nn.Linear(5, 200), *(nn.Linear(200, 200) for _ in range(12)), nn.Linear(200, 3)).double()
+    data = classes(96)
+    ours, reference = (learner(model, data, 32, lambda pred, y: F.cross_entropy(pred, y)) for _ in range(2))
+    budget = int(1.12 * peak_of(reference, lambda: reference.fit(1)))
+    assert peak_of(ours, lambda: ours.to_budget(budget).fit(1)) <= budget
+    assert ours.within_budget.plan.code == "[]" and error(ours, reference, model) < EXACT
+
+
 def heavy(cbs=(), width=128, **options):
     "Its memory is weights and optimizer state."
     torch.manual_seed(0)
