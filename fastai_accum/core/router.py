@@ -183,12 +183,12 @@ class Router:
         "Return whether the whole batch's outputs, of which a loss makes several copies, are too large to hold."
         size = self._output_bytes(verdict, batch, sum(each for each in verdict.sizes if each < math.inf))
         sizing, room = self.engine.splitter.sizing, self.engine.splitter.sizing.room()
-        if size < min(_FEW_BYTES, (room or math.inf) / 4):
+        if size < min(_FEW_BYTES, (room or math.inf) / 6):
             return False
         held = bytes_in(all_parameters(self.learn.model)) + verdict.saved_bytes * (sizing.size or batch.samples)
-        return 4 * size > (free_memory(self.engine.device) if room is None else room) or (
-            verdict.has_vocabulary and 4 * size > held
-        )
+        # A budget's room is for all the work, and a micro-batch must go backward beside these.
+        allowed = free_memory(self.engine.device) if room is None else 2 * room / 3
+        return 4 * size > allowed or (verdict.has_vocabulary and 4 * size > held)
 
     def predictions_are_read(self) -> bool | None:
         "Return whether `learn.pred` is read after the backward pass, or None if only the user's code can tell."

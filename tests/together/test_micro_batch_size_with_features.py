@@ -1,4 +1,4 @@
-"""The cases of `core/test_micro_batch_size.py` that need a feature."""
+"""The cases of `budget/test_micro_batch_size.py` that need another feature."""
 
 import pytest
 import torch
