@@ -80,7 +80,7 @@ def input_bytes(batch: Batch) -> int:
     return max(1, sum(bytes_in([each]) for each in tensors_in(batch.xb)))
 
 # %% ../../nbs/model/10_examination.ipynb #c37c0bf9
-def _axes_between(whole: Run, halves: list[Run], allowed: float) -> Any:
+def _axes_between(whole: Run, halves: list[Run], allowed: float, is_loose: bool = False) -> Any:
     "Return the axes of the output, or None if the halves do not give what the whole does."
     runs, places = [whole, *halves], count()
 
@@ -88,7 +88,9 @@ def _axes_between(whole: Run, halves: list[Run], allowed: float) -> Any:
         place = next(places)
         if isinstance(leaf, Tensor) and not leaf.ndim and leaf.is_floating_point():
             counts = [run.counts[place] for run in runs]
-            return added_between([leaf, *others], counts, [run.batch for run in runs], allowed)
+            # A loose match of rows gets a second check, which a number cannot have.
+            own = min(allowed, 30 * allowed**2) if is_loose else allowed
+            return added_between([leaf, *others], counts, [run.batch for run in runs], own)
         return axis_between(leaf, others, whole.batch.samples, allowed)
 
     with may_fail():
@@ -243,8 +245,8 @@ def _compare(trial: Trial, batch: Batch, cut: Cut, count: int, size: int, keeps_
     if cut is cut_rows and (axes is None or keeps_noise):
         # Noise that differs from row to row leaves only the shapes to compare. A number has none.
         is_noisy = trial.has_unequal_noise and all(each.ndim for each in tensors_in(whole.output))
-        loose = _ANY if is_noisy and not axes and not _axes_between(whole, halves, loose) else loose
-        axes, trial.guard.keeps_noise = axes or _axes_between(whole, halves, loose), keeps_noise
+        loose = _ANY if is_noisy and not axes and not _axes_between(whole, halves, loose, is_loose=True) else loose
+        axes, trial.guard.keeps_noise = axes or _axes_between(whole, halves, loose, is_loose=True), keeps_noise
         axes = None if axes is None or _rows_reach_others(trial, some, axes, allowed) else axes
         trial.guard.keeps_noise = False
     obstacle = _MEETING if axes is None else None
