@@ -134,12 +134,12 @@ def measured(make: Callable[[], Any], prepare: Callable[[Any], Any]) -> Measured
         torch.autograd._enable_record_function(False)  # the profiler is to note only the allocations
         try:
             prepare(learn)
-            learn.fit(1, 1e-4, cbs=Callback(after_step=lambda _: ends.append(now())))
+            learn.fit(1, 1e-4, cbs=Callback(after_batch=lambda _: ends.append(now())))
         finally:
             torch.autograd._enable_record_function(True)
 
     held = sum(tensor.nbytes for tensor in {*learn.model.parameters(), *learn.model.buffers()})
-    return Measured(held + profiled_peak(run), ends[-1] - ends[0], learn)
+    return Measured(held + profiled_peak(run), ends[BATCHES - 1] - ends[0], learn)
 
 
 def by_hand(make: Callable[[], Any]) -> dict[str, Measured]:

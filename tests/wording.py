@@ -7,7 +7,6 @@ import pytest
 from fastai_accum import AccumulationWarning
 
 WARNINGS = {
-    "count in doubt": "counted as .* may be wrong.*n_batches",
     "coupled loss": "(does|may) not add up",
     "damaged checkpoint": "{}.pt is damaged.*before it",
     "data differs": "first batch after resuming is not",
@@ -27,7 +26,6 @@ WARNINGS = {
     "idle block": "did not run.*num_hidden_layers",
     "padding matters": "depends on the padding",
     "parts are compiled": "no memory is saved.*outside torch.compile",
-    "rough schedule": "schedule follows",
     "samples meet": "Samples affect each other inside",
     "second backward pass": "backward pass of its own.*MicroBatch",
     "not finite": "weights hold NaN.*last good one is kept",
@@ -71,6 +69,8 @@ ERRORS = {
     "nothing fits": "No plan fits.*smallest budget",
     "not on shards": "{} cannot work with a sharded model",
     "not repeatable": "different result.*global generator",
+    "count in doubt": "unclear how many samples.*n_batches.*exact=False",
+    "rough schedule": "schedule needs.*n_batches.*UpdatesPerEpoch.*exact=False",
     "not storable": "{}.state_dict.* holds a {}",
     "one sample does not fit": r"One sample needs .* but memory is {}\. Try",
     "other blocks": "must run the same blocks.*{}.*same seed",

@@ -89,7 +89,7 @@ class ExactStatistics(WindowStatistics):
         )
         self._allowed = options.tolerance or self._rounding.statistics
         self._programs: dict[int, Program | None] | None = None  # while the first pass is recorded
-        self._solver: Solver | None = None
+        self.solver: Solver | None = None
         self._passes, self._cannot_sweep = 0, False
 
     def piece(self, index: int, run: Callable[[], Any]) -> Any:
@@ -115,14 +115,14 @@ class ExactStatistics(WindowStatistics):
             with self._trying_solver():
                 solver = Solver(self.module, cast(Any, programs), plan, self.position)
                 solver.find_moments(partial(self._share, share_moments))
-                self._solver = solver
-        if self._solver and self.module in self._solved:
+                self.solver = solver
+        if self.solver and self.module in self._solved:
             return
-        if self._solver:  # the first time, a real pass shows whether it is right, and needs the room
-            self._solver.release()
+        if self.solver:  # the first time, a real pass shows whether it is right, and needs the room
+            self.solver.release()
         passes = self._settle_moments(forward)
-        self._solved[self.module] = not self._solver or passes == 1
-        self._solver = self._solver if passes == 1 else None
+        self._solved[self.module] = not self.solver or passes == 1
+        self.solver = self.solver if passes == 1 else None
 
     def _trying_solver(self) -> AbstractContextManager[Any]:
         "Return a context in which the solver may fail, unless that would leave other processes waiting."
@@ -201,10 +201,10 @@ class ExactStatistics(WindowStatistics):
             forward()
             changes = self._moved(before)
             previous, change = change, max(changes, default=0)
-            is_done = self._is_done(change, previous if passes > 1 or not self._solver else 0)
+            is_done = self._is_done(change, previous if passes > 1 or not self.solver else 0)
             for site, own in zip(before, changes, strict=False):
                 is_settled = own <= min(self._allowed, self._rounding.statistics) or (
-                    is_done and self._solver and passes == 1
+                    is_done and self.solver and passes == 1
                 )
                 site.held = before[site] if is_settled else pool(site.rows.values()) if is_done else None
             if is_done:
@@ -212,19 +212,19 @@ class ExactStatistics(WindowStatistics):
         return passes
 
     def known_output(self, index: int) -> Any:
-        if self._solver and self._solver.programs[index].output is not None:
-            return self._solver.output(index)
+        if self.solver and self.solver.programs[index].output is not None:
+            return self.solver.output(index)
         self._passes += not index
         return None
 
     def end_forward(self) -> None:
         super().end_forward()
-        if self._solver and not (self._solver.schedule.backward and self.module is self.engine.learn.model):
-            self._solver.release()
+        if self.solver and not (self.solver.schedule.backward and self.module is self.engine.learn.model):
+            self.solver.release()
 
     def backward(self, seeds: list[list[Tensor | None]], run: Callable[[Any], Any]) -> Any:
         "Repeat the backward pass until no layer's sums move. With the solver's sums, the first is the last."
-        solver, self._solver, sites = self._solver, None, self.sites()
+        solver, self.solver, sites = self.solver, None, self.sites()
         sweeps, change = True, math.inf
         for site in sites.values():
             site.sum_rows = {}

@@ -87,6 +87,11 @@ class WindowNorms(Norms):
             self._open.pop().leave_layers()
         self._calls.clear()
 
+    def free_features(self) -> None:
+        for each in self._open:
+            if isinstance(each, ExactStatistics) and each.solver:
+                each.solver.release()
+
     def model_changed(self) -> None:
         self._sites.clear()
 

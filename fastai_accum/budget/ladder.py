@@ -20,6 +20,7 @@ from fastcore.foundation import L
 from torch import nn
 
 from .forecast import Forecast, Peaks, Stage
+from .sizing import SAFE_SHARE
 from ..checkpointing.activations import CheckpointActivations
 from ..core.accumulate import AccumulateGradients
 from ..core.micro_batch import MicroBatch
@@ -146,8 +147,8 @@ class Ladder:
         forecast.ceiling = ceiling
         return forecast
 
-    def _peaks(self, forecast: Forecast, size: int | None) -> Peaks:
-        "Return the highest peak on any process, by its cause. A few samples stand for the batch, unless that fails."
+    def _peaks(self, forecast: Forecast, size: int | None, is_safe: bool = False) -> Peaks:
+        "Return the highest peak on any process, by its cause. With `is_safe`, the work gets some room to spare."
         stage = forecast.stage
 
         def own() -> Peaks:
@@ -161,12 +162,18 @@ class Ladder:
 
         with may_fail() as failure:
             peaks = own()
-        if failure.name:
+        if failure.name:  # a few samples cannot stand for this batch
             stage.is_cut = False
             peaks = own()
+        if is_safe:
+            work = {kind: peak - stage.resident for kind, peak in peaks.items() if isinstance(kind, tuple)}
+            peaks |= {kind: stage.resident + each / SAFE_SHARE for kind, each in work.items()}
         cause = max(peaks, key=peaks.__getitem__)
         named = cause if cause in (LOADING, STEPPING) else "training" if stage.trains else "validation"
         return dict([max(self.replicas.exchange((named, peaks[cause])), key=itemgetter(1))])
+
+    def _fits_safely(self, forecast: Forecast, size: int | None) -> bool:
+        return max(self._peaks(forecast, size, is_safe=True).values()) <= self.budget
 
     def _batches_per_update(self) -> int:
         own = next((each for each in self._users if isinstance(each, AccumulateGradients)), None)
@@ -198,7 +205,7 @@ class Ladder:
         # A size that splits the batch evenly needs no more passes than the larger ones up to the next such size.
         counts = range(1 if is_fully_sharded(self.learn.model) else 2, most + 1)
         sizes = sorted({1, *(math.ceil(most / count) for count in counts)})
-        size = sizes[bisect_right(sizes, self.budget, 1, key=lambda n: max(self._peaks(forecast, n).values())) - 1]
+        size = sizes[bisect_right(sizes, False, 1, key=lambda n: not self._fits_safely(forecast, n)) - 1]
         ((cause, peak),) = self._peaks(forecast, size).items()
         return least._replace(size=size, peak=peak, cause=cause) if peak > least.peak else least._replace(size=size)
 
@@ -219,10 +226,15 @@ class Ladder:
                     raise
 
     def first_that_fits(self) -> Choice | None:
-        "Return the choice on the first rung that fits the budget."
-        ceiling = math.inf if is_fully_sharded(self.learn.model) else self.budget
-        least = next((each for each in self._tried(ceiling) if each.peak <= self.budget), None)
-        return self._largest(least, ceiling) if least and least.size else least
+        "Return the choice on the first rung that fits the budget. A narrow fit is taken only if no later rung fits."
+        ceiling, narrow = math.inf if is_fully_sharded(self.learn.model) else self.budget, None
+        for least in (each for each in self._tried(ceiling) if each.peak <= self.budget):
+            if least.size:
+                return self._largest(least, ceiling)
+            if self.is_set or self._fits_safely(self._forecast(self.training, least.rung, ceiling), None):
+                return least
+            narrow = narrow or least
+        return narrow
 
     def least(self) -> Choice:
         "Return the choice with the lowest peak. Finding it takes that much memory."

@@ -258,16 +258,12 @@ class Engine:
                 and "pbar" in vars(bar)
             ):
                 bar.pbar.total = planned
-        if (
-            planned is None
-            and not self.updates.has_no_fixed_size
-            and any(is_a(x, "ParamScheduler") and not is_a(x, "LRFinder") for x in self.learn.cbs)
-        ):
-            self.warnings.once(
-                "schedule",
-                "The loader's batch sizes are not known in advance, so the learning rate schedule follows the count "
-                "of batches and may differ slightly from the large batch's. For an exact schedule, use "
-                "AccumulateGradients(n_batches=...).",
+        is_scheduled = any(is_a(each, "ParamScheduler") and not is_a(each, "LRFinder") for each in self.learn.cbs)
+        if planned is None and is_scheduled and self.is_exact and not self.updates.has_no_fixed_size:
+            raise Refusal(
+                "The loader's batch sizes are not known in advance, so neither is the number of updates that the "
+                "learning rate schedule needs. Use AccumulateGradients(n_batches=...), or add UpdatesPerEpoch(n). "
+                "To let the schedule follow the count of batches, pass exact=False."
             )
 
     def train_aside(self, dl: Any, updates: int) -> None:

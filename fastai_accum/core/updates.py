@@ -25,7 +25,7 @@ from ..model.verdicts import forget_tests
 from ..utils.attributes import swapped
 from ..utils.classes import is_a
 from ..utils.devices import free_memory
-from ..utils.errors import may_fail
+from ..utils.errors import Refusal, may_fail
 from ..utils.fastai_private import split_batch
 from ..utils.messages import plural
 from ..utils.nests import tensors_in
@@ -182,17 +182,16 @@ class GatheredUpdates(Updates):
             )
         # A dataset whose items are whole batches is often loaded one at a time. Two rows may be a pair.
         is_unclear = batch.samples > 2 if told == 1 else told is None and not readings(batch.xb, batch.yb)[0].is_regular
-        if self.unit == "n_samples" and is_unclear:
+        if self.unit == "n_samples" and is_unclear and self.engine.is_exact:
             doubt = (
                 f"loads one item at a time, but this item has {batch.samples} rows"
                 if told
                 else "has no batch size, and the tensors in its batches differ in length"
             )
-            self.engine.warnings.once(
-                "count of samples",
-                f"The loader {doubt}. This batch is counted as {plural(told or batch.samples, 'sample')}, which may be "
-                "wrong and would change the size of each update. Count batches instead, with "
-                "AccumulateGradients(n_batches=...).",
+            raise Refusal(
+                f"The loader {doubt}, so it is unclear how many samples make an update. Count batches instead, with "
+                "AccumulateGradients(n_batches=...). To have this batch counted as "
+                f"{plural(told or batch.samples, 'sample')}, pass exact=False."
             )
         return self._amount(1, told or batch.samples, 0)
 

@@ -11,7 +11,7 @@ import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -163,6 +163,7 @@ class HeldMemory:
         self._user = user or learn  # whose optimizer and processes count, if `learn` is a dry run's
         self._optimizer, self.loading = optimizer_cost(self._user), loading
 
+    @cached_property
     def _parameters(self) -> list[Tensor]:
         listed = [*self.learn.model.parameters(), *(optimized(self.learn.opt) if self.learn.opt else [])]
         return [parameter for parameter in dict.fromkeys(listed) if not is_lazy(parameter)]
@@ -172,15 +173,15 @@ class HeldMemory:
         return [] if any(getattr(each, "_frees_gradients", False) for each in self.learn.cbs) else self._to_train()
 
     def _to_train(self) -> list[Tensor]:
-        return [each for each in self._parameters() if self.learn.training and each.requires_grad and each.grad is None]
+        return [each for each in self._parameters if self.learn.training and each.requires_grad and each.grad is None]
 
     def _stepped(self) -> list[Tensor]:
         "Return the parameters that fastai's step will move: all that have a gradient tensor, frozen or not."
-        return [*(each for each in self._parameters() if each.grad is not None), *self._to_train()]
+        return [*(each for each in self._parameters if each.grad is not None), *self._to_train()]
 
     def present(self) -> int:
         "Return the bytes of weights, gradients and optimizer state. Buffers count twice: a second try needs a copy."
-        parameters = self._parameters()
+        parameters = self._parameters
         held = [*parameters, *(each.grad for each in parameters), *optimizer_tensors(self._user.opt)]
         held += [scale for each in parameters if not each.is_floating_point() for scale in scales_of(each)]
         buffers = [buffer for buffer in self.learn.model.buffers() if not is_lazy(buffer)]
@@ -196,7 +197,7 @@ class HeldMemory:
 
     def left_by(self, usage: Usage, others: Iterable[Tensor] = ()) -> int:
         "Return the bytes that a measured batch has left behind, less the gradients and the `others`."
-        dense = operands([*(each.grad for each in self._parameters()), *others])
+        dense = operands([*(each.grad for each in self._parameters), *others])
         known = {id(local_part(each).untyped_storage()) for each in dense if not isinstance(each, Deferred)}
         return sum(size for key, (size, *_) in list(usage.alive.items()) if key not in known)
 
@@ -213,9 +214,9 @@ class HeldMemory:
         sizes = {(each.data_ptr(), each.shape): each.nbytes for each in operands(tensors_in((batch.xb, batch.yb)))}
         return math.ceil(sum(sizes.values()) * (2 + generated + self.loading.kept))
 
-    def between_batches(self, batch: Batch) -> dict[str, float]:
-        "Return the peaks that follow the work on `batch`, while the learner still holds that batch."
-        held, cost = self.resident() + self.batch(batch), self._optimizer
+    def between_batches(self, batch: Batch, resident: int) -> dict[str, float]:
+        "Return the peaks that follow the work on `batch`, while the learner holds that batch and `resident` bytes."
+        held, cost = resident + self.batch(batch), self._optimizer
         sizes = [bytes_in([parameter], self.device) for parameter in self._stepped()]
         step = cost.for_largest * max(sizes, default=0) + cost.for_all * sum(sizes)
         return {LOADING: held + batch.nbytes * self.loading.peak} | (

@@ -16,7 +16,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..utils.deferred import Deferred
 from ..utils.errors import OverBudget, may_fail
@@ -251,17 +251,19 @@ class _StorageCounter(TorchDispatchMode):
                 _CALLS.clear()
             known = _CALLS[key] = size, _scratch_bytes(func, args, made, self.device)
         if size:
-            self._note(func, usage.current + (known[1] if known else 0))
+            self._note(func, args, usage.current + (known[1] if known else 0))
         return result
 
-    def _note(self, func: Any, held: int) -> None:
+    def _note(self, func: Any, args: Sequence[Any], held: int) -> None:
         usage = self.usage
         if held > usage.peak:
             usage.peak, usage.peak_phase = held, usage.phase
         if self.in_detail:
             usage.timeline.append((usage.phase, held))
             test = "tested with a graph" if torch.is_grad_enabled() else "tested"
-            kind = func, "run" if IN_TRIAL.get() is None else test
+            # Calls with other weights grow at other rates with the batch.
+            weights = tuple([each.shape for each in args if isinstance(each, nn.Parameter)])
+            kind = (func, weights), "run" if IN_TRIAL.get() is None else test
             usage.by_operation[kind] = max(held, usage.by_operation.get(kind, 0))
         self._allow(held)
 

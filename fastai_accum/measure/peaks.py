@@ -7,10 +7,11 @@ __all__ = ['MARGIN', 'Timeline', 'WHAT_TO_TRY', 'timeline_of', 'PeakMemory', 'pa
            'ways_to_freeze', 'largest_fitting']
 
 # %% ../../nbs/measure/04_peaks.ipynb #bbc8434a
+import gc
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 import torch
@@ -37,6 +38,18 @@ def timeline_of(usage: Usage, held: float) -> list[float]:
     "Return the bytes at each allocation, with the margin, on top of what was `held` already."
     return [held + MARGIN * size for size in (*(size for _, size in usage.timeline), usage.peak)]
 
+# %% ../../nbs/measure/04_peaks.ipynb #dd01967f
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    "Switch Python's garbage collector off, since the moments at which it runs would make a peak vary."
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
 # %% ../../nbs/measure/04_peaks.ipynb #6dc097ee
 class PeakMemory:
     "The memory of `learn` with `callbacks` on these `batches`. The dry run stops before it would go over `budget`."
@@ -57,7 +70,7 @@ class PeakMemory:
         self._held, self._between, self._usage = 0, dict[str, float](), Usage()  # of the fit that is running
         start = Callback(before_batch=lambda _: self._begin())
         start.order = -1000  # ahead of any callback that makes tensors
-        with DryRun(learn, [*callbacks, start], batches, lends_gradients=True) as run:
+        with _without_collector(), DryRun(learn, [*callbacks, start], batches, lends_gradients=True) as run:
             run.replace({"all_batches": self._measure})
             run.train() if trains else run.validate(batches)
         self.warnings = set(run.warnings.given)
@@ -74,7 +87,7 @@ class PeakMemory:
             present = memory.present() + bytes_in(missing := memory.missing_gradients()) + batch
             self._held, self._usage.ceiling = memory.resident() + batch, (self._budget - present) / MARGIN
             self.to_come = max(self.to_come, memory.resident() - memory.present())
-            self._between = memory.between_batches(self._batch)
+            self._between = memory.between_batches(self._batch, memory.resident())
             if present >= self._budget:
                 raise OverBudget("Out of memory before the first batch.")
             with swapped(self._usage, is_paused=True):

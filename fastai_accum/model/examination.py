@@ -58,7 +58,6 @@ class Verdict:
     has_objects: bool = False  # in its output, which cannot be joined
     has_vocabulary: bool = False  # whether an output has a thousand classes or more
     changes_inputs: bool = False
-    is_random: bool = False
 
     @cached_property
     def has_numbers(self) -> bool:
@@ -271,7 +270,6 @@ def _described(found: Verdict, trial: Trial, run: Run) -> Verdict:
         has_objects=any(map(is_opaque, leaves_in(run.output))),
         has_vocabulary=run.has_vocabulary,
         changes_inputs=run.changes_inputs,
-        is_random=run.is_random,
     )
 
 # %% ../../nbs/model/10_examination.ipynb #374c69ab

@@ -122,6 +122,9 @@ class Norms:
     def end_batch(self) -> None:
         "Take note that the learner's batch is over, however it has ended."
 
+    def free_features(self) -> None:
+        "Let go of the activations that are kept only to save time."
+
     def model_changed(self) -> None:
         "Take note that layers may have been added or widened."
 

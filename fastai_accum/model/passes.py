@@ -9,7 +9,7 @@ __all__ = ['dropping_graph', 'Passes']
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastcore.basics import noop
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..batch.rows import Batch
 from .examination import Named, Verdict
 from .norms import Statistics
-from .outputs import CannotSplit, prepared
+from .outputs import CannotSplit, finished, prepared
 from .recurrent import HiddenState, recurrent_cores
 from .verdicts import Tested
 from ..utils.classes import is_a
@@ -68,6 +68,8 @@ class Passes:
         self.call, self._tested, self._retest = call, tested, retest
         self._hidden = HiddenState(recurrent_cores(module), streams) if streams and self.verdict.has_cores else None
         self.start, self._moving = self.snapshot(), Snapshot(places=self._places(self.verdict.moving))
+        self._random_state: RandomState | None = None  # at the start of the latest piece
+        self._draws = False  # whether that differs from piece to piece
         self._settled = self.start  # the state that BatchNorm's latest pass has left
         self.shrunk: Callable[[Any], Any] = noop  # it may take the values from outputs that nobody is expected to read
         self.on_graph: Callable[[Any, int], None] = (
@@ -120,7 +122,9 @@ class Passes:
         if verdict.moving:
             self._moving.restore()
         torch.clear_autocast_cache()  # the casts in it belong to another piece's graph
-        random_state = RandomState()
+        if is_first and self._retest and (index < 2 or self._draws):  # taking the random state is slow
+            earlier, self._random_state = self._random_state, RandomState()
+            self._draws = earlier is None or earlier.has_moved(self._random_state)
         with self._hidden.of_piece(index, piece) if self._hidden else nullcontext():
             result = self.statistics.piece(index, output)
         if is_first:
@@ -128,8 +132,12 @@ class Passes:
         if is_first and self._retest:
             is_new = torch.is_grad_enabled() and self._tested.wants_test(path)
             if is_new or (index in (0, len(self.pieces) - 1) and self._has_new_state()):
-                self._test_again(piece, random_state)
+                self._test_again(piece, cast(RandomState, self._random_state))
         return result
+
+    def finished(self, output: Any) -> Any:
+        "Return a `prepared` output as the module would have given it."
+        return finished(self.verdict.axes, output) if self.verdict.has_numbers else output
 
     def _has_new_state(self) -> bool:
         known = set(self._places(self.verdict.changing))

@@ -37,6 +37,10 @@ class Sizing:
         "Return whether the backward pass of `module` may not fit, now that it has gone forward."
         return False
 
+    def trying(self) -> AbstractContextManager[None]:
+        "Return a context for a trial of a backward pass, which must fit with some room to spare."
+        return nullcontext()
+
     def before_step(self) -> None:
         "Take note that the optimizer's step is next, which must not be stopped half-way."
 

@@ -25,7 +25,7 @@ from ..loss.terms import stand_in_loss
 from .examination import Verdict, examine, examine_again, examine_whole
 from .node import Guess, Shared, SplitCall
 from .norms import Norms, batchnorm_layers
-from .outputs import CannotSplit, finished
+from .outputs import CannotSplit
 from .passes import Passes
 from .sizing import Sizing
 from .sums import GradientSums, Spare, Watcher
@@ -178,13 +178,16 @@ class Splitter:
         "Take `piece` forward and backward, leaving no trace, while there is still time to choose a smaller size."
         weights = [each for each in all_parameters(module) if each.requires_grad]
         xb = map_tensors(lambda x: x.detach().requires_grad_(x.requires_grad).clone(), piece.trimmed or piece.xb)
+        self.norms.free_features()
         with ExitStack() as stack:
             if not self.spare.is_collected:  # an unsplit backward pass would make a second set of gradients
                 stack.callback(self.spare.give_back)
             sums = GradientSums(weights, self.spare, 1, Watcher())
             stack.callback(lambda: self.spare.take_back(sums.take()))  # also if it does not fit
-            for context in leaving_no_trace(module), sums.collecting(), own_graph(saves_tensors=True):
+            for context in self.sizing.trying(), leaving_no_trace(module), sums.collecting(), own_graph(True):
                 stack.enter_context(context)
+            for weight in weights:  # all but a fit's first piece meet the gradients
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             stack.callback(sums.start_again)
             stack.callback(torch.clear_autocast_cache)
             for layer in batchnorm_layers(module).values() if piece.samples == 1 else ():
@@ -217,6 +220,7 @@ class Splitter:
     def shrink(self, size: int, error: Exception) -> None:
         clear_frames(error.__traceback__)  # they hold the tensors of the work that has failed
         forget_failed_backward()
+        self.norms.free_features()
         self.sizing.shrink(size, error)
 
     def attempt(self, module: nn.Module, split: Callable[[int], Any], samples: int) -> list[Any]:
@@ -281,4 +285,4 @@ def joined_output(passes: Passes, outputs: list[Any], finishes: bool = True) -> 
         if is_out_of_memory(error):
             raise
         raise CannotSplit(f"its outputs cannot be joined ({error})") from None
-    return finished(passes.verdict.axes, output) if finishes and passes.verdict.has_numbers else output
+    return passes.finished(output) if finishes else output

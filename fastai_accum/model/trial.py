@@ -126,7 +126,6 @@ class Run(NamedTuple):
     gradients: list[Tensor] | None  # of a few small parameters, and then of the inputs
     state: dict[Place, Hashable]  # the digests of all that it changed
     saved_bytes: int
-    is_random: bool
     changes_inputs: bool
     returns_leaf: bool  # that is no parameter and needs a gradient, as for a derivative in the loss
     has_vocabulary: bool
@@ -185,6 +184,7 @@ class Trial:
             stack.enter_context(_without_zeros(module))
             self._start, self.guard = Snapshot(module), ParameterGuard(module)
             stack.callback(self.guard.restore)
+            stack.callback(delattr, self, "_start")  # it is in a reference cycle, and would keep its copies for a while
             trained = [each for each in module.parameters() if each.requires_grad and not is_lazy(each)]
             # Only small ones, since comparing their gradients makes several copies of each.
             by_size, first = sorted(trained, key=Tensor.numel), [x for x in trained if x.numel() < 2**16][:1]
@@ -221,7 +221,7 @@ class Trial:
             core.reset()
         leaves = map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), batch.xb)
         xb, random_state = map_tensors(torch.clone, leaves), RandomState()
-        given, draws = [(each, version(each)) for each in tensors_in(xb)], self.guard.draws
+        given = [(each, version(each)) for each in tensors_in(xb)]
         saved = SavedTensors(math.inf, math.inf) if self.must_save else SavedTensors(room, min(room, self.spare))
         torch.clear_autocast_cache()
         with trial_mode(saved):
@@ -237,7 +237,6 @@ class Trial:
                 inputs = [each for each in tensors_in(leaves) if each.requires_grad]
                 gradients = self._gradients(tensors, inputs) if room and saved.are_kept else None
         self.has_unequal_noise = random_state.has_moved()
-        is_random = self.has_unequal_noise or self.guard.draws > draws
         random_state.restore()
         written = self.guard.changed()
         WITH_MOVING_PARAMETERS.update(module for module, _ in written)
@@ -245,7 +244,7 @@ class Trial:
         changes_inputs = [(id(x), count) for x, count in given] != [(id(x), version(x)) for x in tensors_in(xb)]
         return Run(
             batch, thinned, sizes, counts, gradients, {place: digest(value_at(place)) for place in changed},
-            0 if saved.are_recomputed else saved.nbytes, is_random, changes_inputs,
+            0 if saved.are_recomputed else saved.nbytes, changes_inputs,
             returns_leaf, has_vocabulary,
         )  # fmt: skip
 

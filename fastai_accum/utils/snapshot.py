@@ -82,9 +82,9 @@ class RandomState:
             torch.get_device_module(device).set_rng_state(states[-1], device)
         self._torch = [_shared(index, state.numpy().tobytes()) for index, state in enumerate(states)]
 
-    def has_moved(self) -> bool:
-        "Whether anything has been drawn since."
-        now = RandomState()
+    def has_moved(self, until: "RandomState | None" = None) -> bool:
+        "Return whether anything has been drawn since this state was taken, up to now or `until` a later one."
+        now = until or RandomState()
         return (self._python, self._numpy, self._torch) != (now._python, now._numpy, now._torch[: len(self._torch)])
 
     def restore(self, only: torch.device | None = None) -> None:

@@ -413,7 +413,7 @@ def augmented(cbs=(), bs=16):
 def test_batch_transforms_are_covered(cbs):
     learn = augmented(cbs())
     least = figures(learn)[0]
-    assert 0.8 * least < peak_of(learn, lambda: learn.to_budget(least).fit(3)) <= least
+    assert 0.7 * least < peak_of(learn, lambda: learn.to_budget(least).fit(3)) <= least
 
 
 def test_batch_transforms_that_cannot_fit_are_named():

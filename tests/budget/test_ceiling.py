@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,13 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.vision.all import Adam, Callback, params
+from fastai.vision.all import Adam, Callback, DataLoader, DataLoaders, ProgressCallback, params
+from fastai.vision.gan import GANLearner, basic_critic, basic_generator
 from random_learners import outcome_of
 from support import EXACT, classes, error, learner, profiled_peak, weights
 from test_budget import Causal, augmented, heavy, peak_of, per_token, sequences, tagger
 from torch import nn
 
 from fastai_accum import Resumable
+from fastai_accum.utils.sizes import read_bytes
 
 
 @pytest.mark.long(one_in=11)
@@ -131,3 +134,35 @@ def test_two_processes_agree_on_one_plan():
         [sys.executable, *launcher.split(), *tests], env=environment, capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0 and result.stdout.count(" passed") == 2, result.stdout + result.stderr
+
+
+def gan():
+    torch.manual_seed(0)
+    batches = [(torch.randn(32, 100), torch.randn(32, 3, 16, 16)) for _ in range(3)]
+    losses = lambda fake, *_: -fake.mean(), lambda real, fake: fake.mean() - real.mean()
+    dls = DataLoaders(DataLoader(batches, bs=None), DataLoader(batches[:1], bs=None))
+    learn = GANLearner(dls, basic_generator(16, 3), basic_critic(16, 3), *losses, switch_eval=False)
+    return learn.remove_cb(ProgressCallback)
+
+
+@pytest.fixture(scope="module")
+def least_for_gan():
+    with pytest.raises(ValueError, match="No plan fits") as refusal:
+        gan().to_budget(1)
+    return read_bytes(re.search(r"that would is ([\d.]+ \w+)", str(refusal.value))[1])
+
+
+@pytest.mark.long(one_in=4)
+@pytest.mark.parametrize("share", [1.02, 1.06, 1.1, 1.14, 1.18, 1.22, 1.26, 1.3])
+def test_a_tight_budget_holds_when_other_weights_train_and_the_plan_is_always_the_same(share, least_for_gan):
+    learn, budget = gan(), int(share * least_for_gan)
+    assert peak_of(learn, lambda: learn.to_budget(budget).fit(1, 1e-4)) <= budget
+    assert gan().to_budget(budget).within_budget.plan.rows == gan().to_budget(budget).within_budget.plan.rows
+
+
+def test_later_updates_of_a_plan_run_the_model_once():
+    learn, calls = heavy(), []
+    whole = learn.to_budget("100MB").within_budget.plan.peak
+    learn.to_budget(int(1.2 * whole)).model.register_forward_pre_hook(lambda model, _: calls.append(model.training))
+    learn.fit(1)
+    assert sum(calls) == len(learn.dls.train)

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import DataLoader
 from real_models import WINDOW, Rows, Setup, Wired, own_loss, sentences
-from support import EXACT, EXACT_FLOAT32, Watch, classes, error, learner, mlp, randn, said
+from support import EXACT, EXACT_FLOAT32, Watch, classes, error, learner, mlp, randn
 from torch import nn
 from transformers import DataCollatorWithFlattening, LlamaConfig, LlamaForCausalLM
-from wording import warns
+from wording import refuses, warns
 
 from fastai_accum import AccumulateGradients, MicroBatch
 from fastai_accum.utils.trials import IN_TRIAL
@@ -197,12 +197,13 @@ def test_rescale_divides_by_the_loaders_samples(make):
     assert gap < EXACT
 
 
-def test_a_count_in_doubt_is_said_and_n_batches_settles_it():
+def test_a_count_in_doubt_is_refused_and_n_batches_settles_it():
     setup = graphs()
     small, large = ([setup.collate(setup.items[i : i + size]) for i in range(0, 24, size)] for size in (2, 8))
     model = setup.model.double()
-    with warns("count in doubt"):
+    with refuses("count in doubt"):
         learner(model, small, None, F.cross_entropy, [AccumulateGradients(8)], n_inp=3).fit(1)
+    learner(model, small, None, F.cross_entropy, [AccumulateGradients(8, exact=False)], n_inp=3).fit(1)
     ours = learner(model, small, None, F.cross_entropy, [AccumulateGradients(n_batches=4)], n_inp=3)
     reference = learner(model, large, None, F.cross_entropy, n_inp=3)
     for learn in ours, reference:
@@ -213,7 +214,8 @@ def test_a_count_in_doubt_is_said_and_n_batches_settles_it():
 def test_a_dataset_of_whole_batches_is_in_doubt():
     batches = list(zip(*(tensor.split(4) for tensor in classes(32)), strict=True))
     dl = torch.utils.data.DataLoader(batches, batch_size=1, collate_fn=lambda items: items[0])
-    assert "n_batches" in said(learner(mlp(), dl, None, F.cross_entropy, [AccumulateGradients(16)]).fit, 1)[1][0]
+    with refuses("count in doubt"):
+        learner(mlp(), dl, None, F.cross_entropy, [AccumulateGradients(16)]).fit(1)
 
 
 def test_a_batch_sampler_is_listened_to():

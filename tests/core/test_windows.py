@@ -243,9 +243,12 @@ def test_batchnorm_with_frozen_statistics():
     assert accumulation_error(model, classes(), F.cross_entropy, shared=frozen) < EXACT
 
 
-def test_a_schedule_on_a_loader_of_unknown_sizes_warns():
-    dl = DataLoader(loader(classes(), [5, 9, 3, 20]), bs=None, shuffle=True)
-    learn = learner(mlp(), dl, None, F.cross_entropy, [AccumulateGradients(10)])
-    with warns("rough schedule"):
-        learn.fit_one_cycle(2)
-    assert learn.pct_train == pytest.approx(1)
+def test_a_schedule_on_a_loader_of_unknown_sizes_is_refused_and_the_advice_works():
+    dl, model = DataLoader(loader(classes(), [5, 9, 3, 20]), bs=None, shuffle=True), mlp()
+    learn = learner(model, dl, None, F.cross_entropy)
+    with refuses("rough schedule"):
+        learn.fit_one_cycle(2, cbs=AccumulateGradients(10))
+    assert torch.equal(weights(learn.model), weights(model))
+    for callback in AccumulateGradients(n_batches=2), AccumulateGradients(10, exact=False):
+        learn.fit_one_cycle(2, cbs=callback)
+        assert learn.pct_train == pytest.approx(1)
