@@ -37,6 +37,7 @@ BENCHMARKS = [
     "stepping",
     "sharding",
     "rotation",
+    "growth",
     "checkpointing",
     "sequences",
     "long_runs",

@@ -20,6 +20,9 @@ from .diagnose.explain import ExplainRetainGraph
 from .diagnose.gradients import GradientNoiseScale
 from .distributed import sharing as _sharing  # noqa: F401  has fits share their windows among processes
 from .distributed import to_sharded as _to_sharded  # noqa: F401  adds Learner.to_sharded
+from .growth import adding as _adding  # noqa: F401  adds Learner.add_classes
+from .growth import loading as _loading  # noqa: F401  has Learner.load grow the model first
+from .growth.deepening import deepen
 from .growth.grow import GrowNetwork
 from .growth.surgery import IdentityBlock, widen
 from .hugging_face.learner import hf_learner
@@ -57,6 +60,7 @@ __all__ = [
     "TruncateBPTT",
     "UpdatesPerEpoch",
     "convert_batchnorm",
+    "deepen",
     "hf_learner",
     "revert_batchnorm",
     "unroll",

@@ -76,7 +76,6 @@ website:
                   - diagnose/check.ipynb
                   - diagnose/explain.ipynb
                   - diagnose/gradients.ipynb
-                  - growth/surgery.ipynb
                   - hugging_face/learner.ipynb
                   - logits/output_layer.ipynb
                   - rotation/rotate.ipynb

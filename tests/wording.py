@@ -23,7 +23,7 @@ WARNINGS = {
     "other settings": "learning rate.*new ones",
     "other workers": "num_workers or batch size differs",
     "own streams": "own share",
-    "idle block": "did not run.*num_hidden_layers",
+    "idle block": "does not run.*num_hidden_layers",
     "padding matters": "depends on the padding",
     "parts are compiled": "no memory is saved.*outside torch.compile",
     "samples meet": "Samples affect each other inside",

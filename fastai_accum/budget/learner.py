@@ -11,7 +11,6 @@ import pickle
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -31,21 +30,11 @@ from ..model.wrappers import is_fully_sharded
 from ..utils.attributes import swapped
 from ..utils.devices import training_device
 from ..utils.errors import may_fail
-from ..utils.fastai_private import WITH_EVENTS
+from ..utils.fastai_private import WITH_EVENTS, around
 from ..utils.nests import tensors_in
 
 # %% ../../nbs/budget/06_learner.ipynb #bb260277
-def _around(name: str) -> Callable[[Callable[..., Any]], None]:
-    "Put a function in the place of `Learner`'s method. It is given that method first."
-
-    def replace(function: Callable[..., Any]) -> None:
-        stock = getattr(Learner, name)
-        setattr(Learner, name, wraps(stock)(lambda *args, **kwargs: function(stock, *args, **kwargs)))
-
-    return replace
-
-
-@_around("fine_tune")
+@around("fine_tune")
 def _fine_tune(stock: Callable[..., Any], learn: Any, *args: Any, **kwargs: Any) -> Any:
     if (budget := running(learn, WithinBudget)) and not is_fully_sharded(learn.model):
         with learn.added_cbs(kwargs.get("cbs")), unfrozen(learn) or nullcontext():
@@ -66,7 +55,7 @@ def _replaced_state(learn: Learner, path: Path, options: dict[str, Any]) -> list
     return []
 
 # %% ../../nbs/budget/06_learner.ipynb #4fe4a0f8
-@_around("load")
+@around("load")
 def _load(stock: Callable[..., Any], learn: Learner, file: Any, device: Any = None, **kwargs: Any) -> Any:
     "fastai reads the whole file beside what the learner holds. Under a budget, make room first, or else map the file."
     budget = running(learn, WithinBudget)
@@ -91,7 +80,7 @@ def _load(stock: Callable[..., Any], learn: Learner, file: Any, device: Any = No
 _STORED = "_budget_callbacks"
 
 
-@_around("export")
+@around("export")
 def _export(stock: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
     ours = [each for each in learn.cbs if isinstance(each, WindowCallback) and each._is_for_budget]
     if not ours:
@@ -108,7 +97,7 @@ def _export(stock: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any
         return stock(learn, *args, **kwargs)
 
 
-@_around("__setstate__")
+@around("__setstate__")
 def _set_state(stock: Callable[..., Any], learn: Learner, state: dict[str, Any]) -> None:
     stock(learn, state)
     if stored := vars(learn).pop(_STORED, None):

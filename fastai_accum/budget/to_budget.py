@@ -23,6 +23,8 @@ from ..core.callback import WindowCallback, running
 from ..core.loaders import batch_size
 from ..core.micro_batch import MicroBatch
 from ..core.setup import Setup
+from ..growth.growing import grown_on_trial
+from ..growth.loading import growths_to_come
 from ..measure.held import bucket_bytes, usable_memory
 from ..measure.peaks import unfrozen
 from ..model.sizing import Sizing
@@ -79,13 +81,29 @@ class WithinBudget(WindowCallback):
         ladder = Ladder(learn, min(budget, (own and own._memory) or budget))
         try:
             if choice := ladder.first_that_fits():
-                self._plans = dict([*plans.items()][-1:]) | {need: plan_of(ladder, choice, self._exact)}
+                plan = self._with_growth(learn, plan_of(ladder, choice, self._exact))
+                self._plans = dict([*plans.items()][-1:]) | {need: plan}
                 return self._plans[need]
             if opening is not None:
                 raise ValueError(opening + refusal(ladder))
         finally:
             forget_tests(learn.model)  # they have seen only a few samples
         return None
+
+    def _with_growth(self, learn: Learner, plan: Plan) -> Plan:
+        "Return a plan that also holds once the model has grown as far as its callbacks will take it, or raise."
+        if not (growths := growths_to_come(learn)):
+            return plan
+        with grown_on_trial(learn, [each._grow for each in growths]):
+            ladder = Ladder(learn, plan.table.budget)
+            if (choice := ladder.first_that_fits()) is None:
+                raise ValueError(f"The model would outgrow the budget. Once it has grown: {refusal(ladder)}")
+            later = plan_of(ladder, choice, self._exact)
+        # A fit can lower the size and add checkpoints by itself. Anything else has to be there from its start.
+        if later.rung._replace(splits=False, checkpoints=False) != plan.rung._replace(splits=False, checkpoints=False):
+            return later
+        rows = plan.table.rows | {"once grown": f"cbs={later.table.code}, {show_bytes(later.table.peak)}"}
+        return plan._replace(table=replace(plan.table, rows=rows))
 
     def _first_plan(self, learn: Learner) -> None:
         "Plan for `learn`, and for its unfrozen model too, and show the table. If no plan fits, nothing changes."

@@ -64,7 +64,7 @@ class Freezer:
         "Freeze these `parameters` for `reason`, and let go of any others that it held."
         self._reasons[reason] = held = set(parameters)
         slow = slow_weights_of(self.learn.opt)
-        for parameter in held - self.frozen:
+        for parameter in [each for each in held if each.requires_grad or each not in self.frozen]:
             # None, not zero: fastai's step moves every parameter that has a gradient tensor.
             parameter.grad = None
             self.stilled.add(parameter)

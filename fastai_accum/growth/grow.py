@@ -8,64 +8,54 @@ __all__ = ['GrowNetwork']
 # %% ../../nbs/growth/grow.ipynb #43ce78c5
 import math
 import numbers
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial, update_wrapper
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
-from fastcore.basics import patch
+from fastcore.basics import noop, patch
 from torch import nn
 
 from ..core.bookmark import Bookmark
 from ..core.callback import WindowCallback
 from ..core.engine import Engine
 from ..core.setup import Listener, Setup
-from .growing import Grow, WarmUp, grow_model
-from ..utils.attributes import overridden
-from ..utils.fastai_private import save_now
+from .growing import Grow, grow_model
+from .probe import Probe, gan_trainer
+from .warm_up import WarmUp, follow_gan
+from ..model.wrappers import unwrapped
+from ..utils.errors import may_fail
+from ..utils.fastai_private import is_dry_run, save_now
 from ..utils.messages import plural, whole_number
 
-# %% ../../nbs/growth/grow.ipynb #615f236c
-@contextmanager
-def _reporting_idle(engine: Engine, old_modules: set[nn.Module]) -> Iterator[None]:
-    "A model may call only as many of a list's blocks as its settings say, which leaves out a new one or an old one."
-    model, called = engine.learn.model, set[nn.Module]()
-    lists = {name: each for name, each in model.named_modules() if isinstance(each, nn.ModuleList)}
-    blocks = {
-        f"{name}.{key}": block
-        for name, each in lists.items()
-        for key, block in each.named_children()
-        if each in old_modules and not old_modules.issuperset(each) and type(block).forward is not nn.Module.forward
-    }
-
-    def run(block: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        called.add(block)
-        return forward(*args, **kwargs)
-
-    with ExitStack() as stack:
-        for block in blocks.values():
-            stack.enter_context(
-                overridden(block, forward=update_wrapper(partial(run, block, block.forward), block.forward))
-            )
-        yield
-    if called and (idle := [name for name, block in blocks.items() if block not in called]):
+# %% ../../nbs/growth/grow.ipynb #660889ee
+def _report_idle(engine: Engine, old_modules: set[nn.Module]) -> None:
+    "Warn if the model does not call all the blocks of a list that has grown. It may go by a number in its settings."
+    model, idle = engine.learn.model, []
+    lists = [each for each in old_modules if isinstance(each, nn.ModuleList) and not old_modules.issuperset(each)]
+    blocks = {each for own in lists for each in own if type(each).forward is not nn.Module.forward}
+    with may_fail():
+        called = {call.module for call in Probe(engine.learn).calls(blocks)} if blocks else set()
+        idle = [name for name, each in model.named_modules() if called and each in blocks - called]
+    if idle:
         engine.warnings.once(
             "idle block",
-            f"{idle[0]} did not run in the first update after the model grew, so it is not being trained. Make sure "
-            "that the model calls all its blocks. In a Hugging Face model, add 1 to model.config.num_hidden_layers for "
-            "each block that your grow function adds.",
+            f"{idle[0]} does not run now that the model has grown, so it is not being trained. Make sure that the "
+            "model calls all its blocks. deepen does that for a Hugging Face model, or add 1 to "
+            "model.config.num_hidden_layers for each block of your own.",
         )
 
-
+# %% ../../nbs/growth/grow.ipynb #615f236c
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
     order = -5  # it grows before layers are drawn for rotation, and judges a plateau before the epoch is saved
-    _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
-    _stateattrs = ("_bookmark",)
+    _conflicts = ("NonNativeMixedPrecision",)
+    _stateattrs = ("_bookmark", "_counts", "_latest")
     _update_settings = ("_due", "_warmup")
     _needs_whole_model = "FSDP cannot take in new layers. Grow the model first, and shard it then."
     _bookmark: Bookmark | None = None  # of a fit that is watching for a plateau
@@ -98,13 +88,38 @@ class GrowNetwork(WindowCallback):
         self._updates, self._best, self._stalled = 0, math.inf, 0
         self.grown_at: list[int] = []  # The updates, counted over all fits, after which the model grew
 
+    def _follow_model(self) -> None:
+        "Count afresh for a learner with another model. The count for each earlier model is kept."
+        model, (learn, latest) = unwrapped(self.learn.model), vars(self).get("_latest") or (noop, noop)
+        counts = vars(self).setdefault("_counts", WeakKeyDictionary())
+        if latest is not noop and learn() is not self.learn and latest() not in set(model.modules()):
+            if latest() is not None:
+                counts[latest()] = self._updates, self._due, self.grown_at
+            fresh = 0, [] if self._on_plateau else self.grown_at + self._due, []
+            self._updates, self._due, self.grown_at = counts.get(model, fresh)
+        self._latest = weakref.ref(self.learn), weakref.ref(model)
+
+    def _to_come(self) -> list[float]:
+        "Return the updates after which the model is still to grow. For a plateau that is not known, and is infinite."
+        self._follow_model()
+        return [math.inf] * (self._times - len(self.grown_at)) if self._on_plateau else [*self._due]
+
+    def _has_grown(self) -> None:
+        "Take note that the next growth has been made."
+        self._updates = max([self._updates, *self._due[:1]])
+        self._due, self.grown_at = self._due[1:], [*self.grown_at, self._updates]
+        self._latest = weakref.ref(self.learn), weakref.ref(unwrapped(self.learn.model))
+
+    def _arrange(self, is_fit: bool) -> None:
+        if is_fit and not is_dry_run(self.learn):
+            self._follow_model()
+
     def _setup(self, is_fit: bool) -> Setup:
         return Setup(contexts=(lambda engine: self._growing(engine) if engine.is_real_fit else nullcontext(),))
 
     @contextmanager
     def _growing(self, engine: Engine) -> Iterator[Listener]:
         warm_up: WarmUp | None = None
-        watching = ExitStack()
 
         def end_warm_up() -> None:
             nonlocal warm_up
@@ -115,16 +130,13 @@ class GrowNetwork(WindowCallback):
         def before_update() -> None:
             nonlocal warm_up
             while not engine.is_aside and not warm_up and self._due and self._due[0] <= self._updates:
-                old_modules = set(engine.learn.model.modules())
                 warm_up = self._grow_now(engine)
-                watching.enter_context(_reporting_idle(engine, old_modules))
                 if self._dl is not None:
                     engine.train_aside(self._dl, self._warmup)
             if warm_up:
                 warm_up.before_update()
 
         def after_update() -> None:
-            watching.close()
             self._updates += not engine.is_aside
             if warm_up:
                 warm_up.after_step()
@@ -143,15 +155,15 @@ class GrowNetwork(WindowCallback):
                 "is_due": self._on_plateau and bool(self._due),
             }
 
-        engine.freezer.stop_frozen_from_drifting()
+        if not gan_trainer(self.learn):  # whose frozen half is not the user's choice
+            engine.freezer.stop_frozen_from_drifting()
         self._best, self._stalled, self._bookmark = math.inf, 0, engine.bookmark if self._on_plateau else None
         if state := engine.bookmark.keep("growth", describe):
             warm_up = self._resume(engine, state)
         else:
             self._skip_to(engine)
         try:
-            with watching:
-                yield Listener(before_update=before_update, after_update=after_update)
+            yield Listener(before_update=before_update, after_update=after_update)
         finally:
             self._bookmark = None
             end_warm_up()
@@ -173,10 +185,11 @@ class GrowNetwork(WindowCallback):
 
     def _skip_to(self, engine: Engine) -> None:
         "Without a bookmark, the model is taken to have grown as often as was due."
-        if self._updates or not (skipped := engine.skipped_updates()):
+        if self._updates >= (skipped := engine.skipped_updates()):
             return
-        self._updates, self.grown_at = skipped, [point for point in self._due if point < skipped]
-        del self._due[: len(self.grown_at)]
+        while self._due and self._due[0] < skipped:
+            self._has_grown()
+        self._updates = skipped
         if self._dl is None and self.grown_at and self.grown_at[-1] + self._warmup > skipped:
             engine.warnings.once(
                 "resume",
@@ -185,15 +198,16 @@ class GrowNetwork(WindowCallback):
             )
 
     def _change_model(self) -> None:
-        grow_model(self.learn, self._grow)
+        grow_model(self.learn, [self._grow])
 
     def _grow_now(self, engine: Engine) -> WarmUp | None:
         learn = self.learn
         old_modules = set(learn.model.modules())
         with engine.freezer.released(), engine.changing_model(self):
-            new = grow_model(learn, self._grow)
-        del self._due[0]
-        self.grown_at.append(self._updates)
+            new = grow_model(learn, [self._grow])
+            _report_idle(engine, old_modules)
+        follow_gan(learn)
+        self._has_grown()
         self._best = math.inf
         for saver in learn.cbs:
             # Its best model so far no longer fits, and it loads that when the fit ends.
@@ -221,4 +235,5 @@ def grow(self: Learner, grow: Grow) -> None:
     "Call `grow` on the model now, keeping the optimizer's state."
     if self.opt is None:
         self.create_opt()
-    grow_model(self, grow)
+    grow_model(self, [grow])
+    follow_gan(self)

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'SPLIT', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'CALL_ONE',
            'KEPT_ON_CLEAR', 'optimized', 'takes_steps', 'is_dry_run', 'stock', 'split_batch', 'first_epoch', 'save_now',
-           'distributed_trainer', 'worker_loader']
+           'distributed_trainer', 'worker_loader', 'around']
 
 # %% ../../nbs/utils/04_fastai_private.ipynb #9194eb93
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, cast
 
 from fastai.learner import Learner
@@ -72,3 +73,13 @@ def distributed_trainer(learn: Learner) -> Any:
 def worker_loader(dl: Any) -> Any:
     "What torch starts the workers from: a torch loader itself, or the stand-in that a fastai loader keeps."
     return getattr(dl, "__dict__", {}).get("fake_l", dl)
+
+# %% ../../nbs/utils/04_fastai_private.ipynb #86df139a
+def around(name: str) -> Callable[[Callable[..., Any]], None]:
+    "Return a decorator that puts a function in the place of a method of `Learner`. It is given that method first."
+
+    def replace(function: Callable[..., Any]) -> None:
+        stock = getattr(Learner, name)
+        setattr(Learner, name, wraps(stock)(lambda *args, **kwargs: function(stock, *args, **kwargs)))
+
+    return replace
