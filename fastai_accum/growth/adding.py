@@ -47,7 +47,7 @@ def add_classes(
     if old_inputs != new_inputs:
         raise ValueError("The new loaders number their input tokens otherwise. Give them the old ones' text vocab.")
     if old != new:
-        self.grow(partial(_move_classes, old, new))
+        cast(Any, self).grow(partial(_move_classes, old, new))
     self.dls = dls
-    self.remove_cbs(KeepClasses)
+    self.remove_cbs([keeper] if keeper else [])
     return self

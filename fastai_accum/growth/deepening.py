@@ -35,8 +35,8 @@ def _copy_of(block: nn.Module, index: int) -> nn.Module:
     for each in twin.modules():
         if vars(each).get("layer_idx") is not None:  # its place in the cache of keys and values
             vars(each)["layer_idx"] = index
-    for each in twin.parameters():
-        each.requires_grad_(each.is_floating_point())
+    for weight in twin.parameters():
+        weight.requires_grad_(weight.is_floating_point())
     return twin
 
 
@@ -62,7 +62,7 @@ def _layers_by_call(probe: Probe, block: nn.Module) -> list[str]:
 def _zero_fewest(block: nn.Module, layers: list[str], output: Callable[[], Tensor], wanted: Tensor) -> bool:
     "Set the last few of the `layers` to zero, so that `output()` is `wanted`. Return False if none would do."
     weights = [list(block.get_submodule(name).parameters(False)) for name in layers]
-    saved = {each: each.clone() for own in weights for each in own}
+    saved: dict[Tensor, Tensor] = {each: each.clone() for own in weights for each in own}
 
     def fill(own: Iterable[Tensor], is_zero: bool) -> None:
         for each in own:

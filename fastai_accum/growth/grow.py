@@ -95,8 +95,8 @@ class GrowNetwork(WindowCallback):
         if latest is not noop and learn() is not self.learn and latest() not in set(model.modules()):
             if latest() is not None:
                 counts[latest()] = self._updates, self._due, self.grown_at
-            fresh = 0, [] if self._on_plateau else self.grown_at + self._due, []
-            self._updates, self._due, self.grown_at = counts.get(model, fresh)
+            points = [] if self._on_plateau else self.grown_at + self._due
+            self._updates, self._due, self.grown_at = counts.get(model, (0, points, []))
         self._latest = weakref.ref(self.learn), weakref.ref(model)
 
     def _to_come(self) -> list[float]:

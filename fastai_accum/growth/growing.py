@@ -195,8 +195,8 @@ def _check_new(new: Collection[Tensor], origins: set[Tensor], before: set[Tensor
 
 
 def grow_model(learn: Learner, grows: Iterable[Grow]) -> dict[Tensor, Places | None]:
-    "Call all the `grows`, or leave the learner as it was. Return the new parameters, with the places of any old values."
-    shapes = {parameter: parameter.shape for parameter in learn.model.parameters()}
+    "Call all the `grows`, or leave the learner as it was. Return the new parameters, with any old values' places."
+    shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in learn.model.parameters()}
     before = {name: (each, each.data) for name, each in unwrapped(learn.model).named_parameters()}
     groups, wrapper, probe = len(learn.opt.param_lists), find_wrapper(learn.model), Probe(learn)
     with _undone(learn):
@@ -204,14 +204,14 @@ def grow_model(learn: Learner, grows: Iterable[Grow]) -> dict[Tensor, Places | N
             learn.model.requires_grad_(True)
         for grow in grows:
             _apply(probe, grow)
-        now = set(learn.model.parameters())
+        now = set[Tensor](learn.model.parameters())
         resized = _find_extended(before, dict(unwrapped(learn.model).named_parameters()))
         if any(parameter.shape != shapes[parameter] for parameter in (now & shapes.keys()) - resized.keys()):
             raise ValueError(
                 "grow resized a parameter in place and changed its values, so its optimizer state no longer matches. "
                 "Keep the old values first and append the new ones, as widen does, or use a new layer."
             )
-        new = {each: ORIGINS[each].places if each in ORIGINS else None for each in now - shapes.keys()}
+        new: dict[Tensor, Places | None] = {x: ORIGINS[x].places if x in ORIGINS else None for x in now - shapes.keys()}
         new |= {each: [*old.shape] for each, old in resized.items()}
         _check_new(new, {ORIGINS[each].old for each in new if each in ORIGINS}, set(shapes), now)
         if wrapper:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from fastai.learner import Learner
@@ -47,7 +47,7 @@ class Probe:
     def run(self, with_graph: bool = False) -> list[Tensor]:
         "Return the tensors of the model's output. A GAN's are those of both its networks."
         learn, engine = self.learn, engine_of(self.learn)
-        model, (xb, yb) = unwrapped(learn.model), map_tensors(torch.clone, self._samples.data[:2])
+        model, (xb, yb) = cast(Any, unwrapped(learn.model)), map_tensors(torch.clone, self._samples.data[:2])
         with ExitStack() as stack:
             stack.enter_context(engine.aside() if engine else leaving_no_trace(model))
             stack.enter_context(getattr(learn, "taking_keywords", nullcontext)())

@@ -94,7 +94,7 @@ class Readers:
 
     def _inputs(self) -> list[tuple[nn.Module, Tensor]] | None:
         "Return each layer's input in a run where the layers give noise, or None after finding more writers."
-        inputs, sources, calls = [], dict[Tensor, Any](), enumerate(self._outputs)
+        inputs, sources, calls = [], dict[Any, Any](), enumerate(self._outputs)
 
         def stand_in(layer: nn.Module, x: Tensor) -> Tensor:
             inputs.append((layer, x.detach().clone()))

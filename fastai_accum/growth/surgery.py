@@ -52,7 +52,7 @@ def _set_width(layer: Any, side: str, width: int) -> None:
 
 @torch.no_grad()
 def add_outputs(layer: Any, width: int, places: list[int]) -> None:
-    "Give a classifier `width` classes, with the old ones in their `places`. The new ones score below the old ones' mean."
+    "Give a classifier `width` classes, with the old ones in their `places`. The new ones score below their mean."
     enlarge(layer, "weight", 0, width, places, layer.weight.mean(0))
     enlarge(layer, "bias", 0, width, places, 0 if layer.bias is None else layer.bias.mean() - 3)
     _set_width(layer, "out", width)

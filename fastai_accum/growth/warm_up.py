@@ -40,7 +40,7 @@ class WarmUp:
     ) -> None:
         self.learn, self.freezer, self.updates_left, self._new = learn, freezer, updates, new
         # In a GAN, a network that has not grown goes on training, or its steps would have nothing to do.
-        networks = [learn.model.generator, learn.model.critic] if gan_trainer(learn) else [learn.model]
+        networks: list[Any] = [learn.model.generator, learn.model.critic] if gan_trainer(learn) else [learn.model]
         grown = [each for each in networks if not new.keys().isdisjoint(each.parameters())]
         self._old = [each for network in grown for each in network.parameters() if each not in new]
         self._norms = [x for network in grown for x in batchnorm_layers(network).values() if x in old_modules]

@@ -1,14 +1,16 @@
 """Growth beside saved files, a second learner, a GAN and a budget."""
 
 import copy
+from itertools import count
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.vision.all import Adam, DataLoader, DataLoaders, ProgressCallback, SaveModelCallback, noop
+from fastai.vision.all import Adam, Callback, DataLoader, DataLoaders, ProgressCallback, SaveModelCallback, noop
 from fastai.vision.gan import FixedGANSwitcher, GANLearner
-from support import RaiseAt, Watch, classes, learner, profiled_peak, randn, weights
+from support import Watch, classes, learner, profiled_peak, randn, weights
 from torch import nn
+from wording import warns
 
 from fastai_accum import AccumulateGradients, GrowNetwork, MicroBatch, Resumable, deepen, widen
 
@@ -59,19 +61,23 @@ def test_start_epoch_needs_no_surgery(name, epoch):
 
 @pytest.mark.parametrize("name", GROWTHS)
 def test_resumable_needs_no_surgery(name):
-    unbroken = fresh(name)
+    unbroken, steps = fresh(name), count()
+
+    def crash(_):
+        if next(steps) == 8:
+            raise RuntimeError("crash")
+
     unbroken.fit_one_cycle(5)
-    with pytest.raises(KeyboardInterrupt):
-        fresh(name, Resumable("run", every=1)).fit_one_cycle(5, cbs=RaiseAt("after_step", 8, KeyboardInterrupt))
-    (resumed := fresh(name, Resumable("run", every=1))).fit_one_cycle(
-        5, cbs=RaiseAt("after_step", 99, KeyboardInterrupt)
-    )
-    assert torch.equal(weights(resumed.model), weights(unbroken.model))
+    with pytest.raises(RuntimeError, match="crash"):
+        fresh(name, Resumable("run", every=1), Callback(after_step=crash)).fit_one_cycle(5)
+    (resumed := fresh(name, Resumable("run", every=1), Callback(after_step=crash))).fit_one_cycle(5)
+    assert torch.equal(weights(resumed.model), weights(unbroken.model)) and next(steps) < 20
 
 
 def test_a_loaded_growth_is_not_made_again_and_a_foreign_file_grows_nothing():
     first, second = fresh("deeper"), fresh("deeper")
-    first.fit(2)
+    with warns("growth not reached", 10, 6):
+        first.fit(2)
     first.save("grown", with_opt=False)
     learner(network(hidden=9), DATA, 4, F.cross_entropy).save("foreign", with_opt=False)
     with pytest.raises(RuntimeError, match="size mismatch"):
@@ -155,7 +161,7 @@ def large(depth):
 def test_a_run_that_would_outgrow_its_budget_is_told_before_it_starts():
     learn = large(12)
     before, grow = copy.deepcopy(learn.model), learn.grow_network
-    with pytest.raises(ValueError, match="outgrow the budget.*smallest budget that would"):
+    with pytest.raises(ValueError, match=r"outgrow the budget.*smallest budget that would"):
         learn.to_budget("8MB")
     learn.remove_cb(grow).to_budget("8MB")
     with pytest.raises(ValueError, match="outgrow the budget"):

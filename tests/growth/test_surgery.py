@@ -83,7 +83,7 @@ STACKS = {
         lambda n: timm.models.ConvNeXt(num_classes=3, depths=(n, 1, 1, 1), dims=(8, 8, 8, 8)),
         "stages.0.blocks",
     ),
-    "xresnet": (lambda n: XResNet(ResBlock, 1, [1, n], n_out=3, widen=0.25), "5"),
+    "xresnet": (lambda n: XResNet(ResBlock, 1, [1, n, 1, 1], p=0, n_out=3, widen=0.25), "5"),
 }
 
 
@@ -348,7 +348,7 @@ UNWIDENABLE = {
 def test_widen_refuses_where_the_outputs_cannot_be_kept(name):
     learn, twin = (trained(copy.deepcopy(model), pictures(6)) for model in [UNWIDENABLE[name]()] * 2)
     twin.model.load_state_dict(learn.model.state_dict())
-    with pytest.raises(ValueError, match="cannot keep|would change"):
+    with pytest.raises(ValueError, match=r"cannot keep|would change"):
         learn.grow(lambda model: widen(model.layers[0], 8))
     assert torch.equal(weights(learn.model), weights(twin.model)) and learn.model.layers[0].out_channels == 4
     learn.fit(1)

@@ -220,6 +220,12 @@ class Network(nn.Module):
         return self.head(self.blocks(x.mT).mT)
 
 
+def add_block(model):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model.generator.blocks.append(block().double())
+
+
 GANS = {
     "GANTrainer": lambda: {"clip": 0.5, "gen_first": True},
     "FixedGANSwitcher": lambda: {"switcher": gan.FixedGANSwitcher(n_crit=2)},
@@ -245,7 +251,10 @@ def test_with_a_gan(name, ours_name):
         return learn.remove_cb(theirs.ProgressCallback)
 
     cbs = [fastai_accum.UpdatesPerEpoch(4)] if ours_name == "UpdatesPerEpoch" else case.callbacks(WINDOW)
-    ours = make(WINDOW // case.batches_per_window, cbs)
+    grows = ours_name == "GrowNetwork"
+    ours = make(WINDOW // case.batches_per_window, [fastai_accum.GrowNetwork(add_block, 0)] if grows else cbs)
+    if grows:  # the reference has the block from the start
+        add_block(start)
     check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
 
 
