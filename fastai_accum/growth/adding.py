@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, cast
 
 from fastai.data.core import DataLoaders
+from fastai.data.transforms import Normalize
 from fastai.learner import Learner
-from fastcore.basics import patch
+from fastcore.basics import patch, risinstance
 from torch import nn
 
 from ..core.callback import running
@@ -45,9 +46,16 @@ def add_classes(
     if missing := [name for name in old if name not in new]:
         raise ValueError(f"The new loaders lack the class {missing[0]!r}. Give their block a vocab that includes it.")
     if old_inputs != new_inputs:
-        raise ValueError("The new loaders number their input tokens otherwise. Give them the old ones' text vocab.")
+        raise ValueError(
+            "The new loaders number their input tokens or categories otherwise. For text, give them the old loaders' "
+            "vocab[0]. For a table, the categorical columns must have the old categories."
+        )
     if old != new:
         cast(Any, self).grow(partial(_move_classes, old, new))
+    # `vision_learner` has added the pretrained model's normalisation to the old loaders.
+    old_norms, new_norms = (cast(Any, each).after_batch.fs.filter(risinstance(Normalize)) for each in (self.dls, dls))
+    if old_norms and not new_norms:
+        dls.add_tfms(list(old_norms), "after_batch")
     self.dls = dls
     self.remove_cbs([keeper] if keeper else [])
     return self

@@ -18,10 +18,11 @@ from ..core.callback import running
 
 # %% ../../nbs/growth/00_classes.ipynb #09021272
 def vocabularies(dls: Any) -> list[list[Any]]:
-    "Return the vocabularies of `dls`. That of the targets is the last."
+    "Return the vocabularies of `dls`: those of any categorical columns or tokens, and last that of the targets."
     codes = getattr(getattr(dls, "after_item", None), "vocab", ())  # those of masks
-    found = list(getattr(dls, "vocab", codes))
-    return [list(each) for each in found] if found and isinstance(found[0], list | L | CategoryMap) else [found]
+    found, columns = list(getattr(dls, "vocab", codes)), getattr(dls, "classes", None)
+    nested = found if found and isinstance(found[0], list | L | CategoryMap) else [found]
+    return [list(each) for each in (*(columns.values() if isinstance(columns, dict) else ()), *nested)]
 
 # %% ../../nbs/growth/00_classes.ipynb #cb32dff2
 class KeepClasses(Callback):

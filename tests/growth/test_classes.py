@@ -3,8 +3,10 @@
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from fastai.tabular.all import Categorify, TabularDataLoaders, tabular_learner
 from fastai.text.all import AWD_LSTM, TextBlock, awd_lstm_clas_config, text_classifier_learner
 from fastai.vision.all import (
     CategoryBlock,
@@ -13,9 +15,11 @@ from fastai.vision.all import (
     Learner,
     MaskBlock,
     MultiCategoryBlock,
+    Normalize,
     ProgressCallback,
     TransformBlock,
     create_head,
+    imagenet_stats,
     load_learner,
     noop,
 )
@@ -161,3 +165,24 @@ def test_what_cannot_be_added_leaves_the_learner(last, dls, cause):
         learn.add_classes(dls())
     torch.testing.assert_close(scores(learn), before, rtol=0, atol=0)
     learn.fit(1)
+
+
+def test_the_normalisation_that_a_vision_learner_has_added_is_carried_over():
+    learn = trained("single")
+    learn.dls.add_tfms([Normalize.from_stats(*imagenet_stats, cuda=False)], "after_batch")
+    before = learn.get_preds(act=noop)[0]
+    torch.testing.assert_close(learn.add_classes(loaders("single", NEW)).get_preds(act=noop)[0][:, [0, 2, 4]], before)
+
+
+def test_a_table_needs_the_old_categories():
+    def table(kinds, names):
+        frame = pd.DataFrame({"kind": kinds * 15, "name": (names * 10)[:30]})
+        return TabularDataLoaders.from_df(
+            frame, ".", [Categorify], ["kind"], [], "name", valid_idx=range(25, 30), bs=5, device="cpu"
+        )
+
+    learn = quiet(tabular_learner(table(["u", "v"], OLD), [4]))
+    before = learn.get_preds(act=noop)[0]
+    with pytest.raises(ValueError, match="old categories"):
+        learn.add_classes(table(["a", "u"], NEW))
+    torch.testing.assert_close(learn.add_classes(table(["u", "v"], NEW)).get_preds(act=noop)[0][:, [0, 2, 4]], before)
