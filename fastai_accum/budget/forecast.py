@@ -153,7 +153,9 @@ class Forecast:
     def _run(self, size: int | None, samples: int, copies: int = 1) -> Peaks:
         if (size, samples) not in self._runs:
             if size == 0 or (size == 1 and samples == (2 if self.stage.is_cut else self.stage.samples)):
-                forget_tests(self.stage.learn.model)  # the test takes memory too
+                forget_tests(
+                    self.stage.learn.model, only_without_graph=not self.stage.trains
+                )  # the test takes memory too
             run = self.stage.run(self._callbacks, self.ceiling, size, samples, copies)
             self.warnings |= run.warnings
             if None in run.peaks:

@@ -38,7 +38,7 @@ class Tested:
         return self._tests > 1  # the first test has seen the first path
 
 # %% ../../nbs/model/11_verdicts.ipynb #6c989845
-_TESTED: WeakKeyDictionary[nn.Module, dict[Hashable, Tested]] = WeakKeyDictionary()
+_TESTED: WeakKeyDictionary[nn.Module, dict[tuple[int, bool, Hashable], Tested]] = WeakKeyDictionary()
 _MOST_KEPT = 64
 
 
@@ -52,7 +52,8 @@ def tested(module: nn.Module, form: Hashable, test: Callable[[], Verdict]) -> Te
     return known[key]
 
 # %% ../../nbs/model/11_verdicts.ipynb #eecdbd6a
-def forget_tests(model: nn.Module) -> None:
-    "Forget the tests of `model` and of its parts."
+def forget_tests(model: nn.Module, only_without_graph: bool = False) -> None:
+    "Forget the tests of `model` and of its parts, or only those for validation."
     for module in model.modules():
-        _TESTED.pop(module, None)
+        if known := _TESTED.pop(module, None):
+            _TESTED[module] = {key: each for key, each in known.items() if only_without_graph and key[1]}
