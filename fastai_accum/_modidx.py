@@ -1748,6 +1748,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastai_accum/growth/probe.py'),
                                            'fastai_accum.growth.probe.Probe.calls': ( 'growth/probe.html#probe.calls',
                                                                                       'fastai_accum/growth/probe.py'),
+                                           'fastai_accum.growth.probe.Probe.move_new_tensors': ( 'growth/probe.html#probe.move_new_tensors',
+                                                                                                 'fastai_accum/growth/probe.py'),
                                            'fastai_accum.growth.probe.Probe.run': ( 'growth/probe.html#probe.run',
                                                                                     'fastai_accum/growth/probe.py'),
                                            'fastai_accum.growth.probe.are_close': ( 'growth/probe.html#are_close',

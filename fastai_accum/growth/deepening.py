@@ -135,4 +135,4 @@ def deepen(
             if not probe.calls([block]):
                 raise ValueError(f"The model calls only {plural(index, 'block')} of these, so more would do nothing.")
             if not _make_neutral(probe, block, previous, wanted):
-                blocks.add_module(name, IdentityBlock(block).to(wanted.device, wanted.dtype))
+                blocks.add_module(name, IdentityBlock(block))

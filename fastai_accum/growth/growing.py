@@ -147,8 +147,7 @@ def _extend_state(learn: Learner, parameter: Tensor, old: Tensor) -> None:
 
 def _apply(probe: Probe, grow: Grow) -> None:
     "Call `grow` on the learner's model, and move what it adds to the model's device and type."
-    learn, model = probe.learn, unwrapped(probe.learn.model)
-    like, old, token = next(model.parameters()), {*model.parameters(), *model.buffers()}, GROWING.set(probe)
+    learn, model, token = probe.learn, unwrapped(probe.learn.model), GROWING.set(probe)
     try:
         result = grow(model)
     finally:
@@ -163,8 +162,7 @@ def _apply(probe: Probe, grow: Grow) -> None:
             learn.model = result
         else:
             (find_wrapper(learn.model) or learn.model).module = result
-    for each in {*learn.model.parameters(), *learn.model.buffers()} - old:
-        each.data = each.data.to(like.device, like.dtype if each.is_floating_point() else None)
+    probe.move_new_tensors()
 
 
 @contextmanager

@@ -33,7 +33,8 @@ class Probe:
     "Runs the model of `learn`, as that is at the time, in eval mode and without leaving a trace."
 
     def __init__(self, learn: Learner) -> None:
-        self.learn = learn
+        self.learn, self._like = learn, next(learn.model.parameters())
+        self._known = {*learn.model.parameters(), *learn.model.buffers()}
         self.widened_outputs: list[int] = []  # the old widths of the output layers that `widen` has changed
 
     @cached_property
@@ -44,10 +45,16 @@ class Probe:
         batch = batch_of(tuple(xb), tuple(yb), None, lambda _: True)
         return batch.take([0, batch.samples - 1]) if batch.is_regular and batch.samples > 2 else batch
 
+    def move_new_tensors(self) -> None:
+        "Give what has been added to the model the device and the type of the rest."
+        for each in {*self.learn.model.parameters(), *self.learn.model.buffers()} - self._known:
+            each.data = each.data.to(self._like.device, self._like.dtype if each.is_floating_point() else None)
+
     def run(self, with_graph: bool = False) -> list[Tensor]:
         "Return the tensors of the model's output. A GAN's are those of both its networks."
         learn, engine = self.learn, engine_of(self.learn)
         model, (xb, yb) = cast(Any, unwrapped(learn.model)), map_tensors(torch.clone, self._samples.data[:2])
+        self.move_new_tensors()
         with ExitStack() as stack:
             stack.enter_context(engine.aside() if engine else leaving_no_trace(model))
             stack.enter_context(getattr(learn, "taking_keywords", nullcontext)())

@@ -374,3 +374,9 @@ def test_old_values_that_have_moved_stay_bit_for_bit_in_the_warm_up(opt):
     learn.fit(2, cbs=GrowNetwork(lambda model: widen(model.layers[0], 7), 0, warmup=4))
     after = learn.model.layers[1].weight.view(3, 4, 7)
     assert torch.equal(after[..., :4].flatten(1), before) and after[..., 4:].all()
+
+
+def test_a_layer_of_another_type_that_the_function_has_just_added_is_run_too():
+    learn = trained(mlp(), classes(8))
+    learn.grow(lambda model: widen(model.append(nn.Linear(3, 3))[2], 5))
+    assert learn.model[3].weight.shape == (3, 5) and learn.model[3].weight.dtype == torch.float64
