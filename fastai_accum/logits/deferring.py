@@ -17,11 +17,13 @@ from torch import Tensor, nn
 from ..core.engine import Engine
 from ..core.events import LOSS_EVENTS
 from ..core.setup import Listener
+from ..core.summed_loss import not_kept
 from .tensor import DeferredLogits, linear, settle
 from ..loss.stock import is_stock
 from ..model.in_place import are_plain, can_be_exchanged, exchanging
 from ..utils.attributes import is_ours
-from ..utils.nests import tensors_in
+from ..utils.deferred import Deferred
+from ..utils.nests import map_tensors, tensors_in
 from ..utils.torch_private import registries
 from ..utils.trials import IN_TRIAL
 
@@ -83,9 +85,15 @@ class _Deferring:
 
     def settle(self) -> None:
         "Make the logits that are still held independent of the weights, which are about to change."
-        is_deferred = any(isinstance(each, DeferredLogits) for each in tensors_in(vars(self.engine.learn).get("pred")))
-        if is_deferred and self.engine.router.predictions_are_read() is False:
-            self.engine.learn.pred = None
+        learn, sizing = self.engine.learn, self.engine.splitter.sizing
+        if any(isinstance(each, DeferredLogits) for each in tensors_in(vars(learn).get("pred"))):
+            are_read = self.engine.router.predictions_are_read()
+            # Keeping them may take a copy of the weight, for which a budget has not planned.
+            has_room = not sizing.is_tight and 2 * self.layer.weight.nbytes < (sizing.room() or math.inf)
+            if are_read is False:
+                learn.pred = None
+            elif are_read is None and not has_room:
+                learn.pred = map_tensors(lambda x: not_kept(x.shape, x) if isinstance(x, Deferred) else x, learn.pred)
         for weight in [each for layer in (self.layer, *self.others) for each in layer.parameters() if each.ndim == 2]:
             settle(weight)
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,10 @@ from fastai.vision.all import Adam, Callback, DataLoader, DataLoaders, ProgressC
 from fastai.vision.gan import GANLearner, basic_critic, basic_generator
 from random_learners import outcome_of
 from support import EXACT, classes, error, learner, profiled_peak, weights
-from test_budget import Causal, augmented, heavy, peak_of, per_token, sequences, tagger
+from test_budget import Causal, augmented, figures, heavy, peak_of, per_token, sequences, tagger
 from torch import nn
 
-from fastai_accum import Resumable
+from fastai_accum import ChunkOutputLayer, Resumable, StepInBackward
 from fastai_accum.utils.sizes import read_bytes
 
 
@@ -166,3 +167,12 @@ def test_later_updates_of_a_plan_run_the_model_once():
     learn.to_budget(int(1.2 * whole)).model.register_forward_pre_hook(lambda model, _: calls.append(model.training))
     learn.fit(1)
     assert sum(calls) == len(learn.dls.train)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_logits_are_not_kept_for_a_late_callback_where_that_would_break_the_budget(reads):
+    ids = torch.randint(50, (16, 24))
+    learn = tagger(Causal().double(), (ids, ids), 8, [ChunkOutputLayer(), StepInBackward()])
+    least, late = figures(learn)[0], Callback(after_batch=lambda own: own.training and reads and own.pred.sum())
+    with pytest.raises(ValueError, match=r"were not kept.*after_loss") if reads else nullcontext():
+        assert peak_of(learn, lambda: learn.to_budget(least).fit(2, cbs=late)) <= least
