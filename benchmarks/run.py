@@ -39,6 +39,7 @@ BENCHMARKS = [
     "rotation",
     "growth",
     "checkpointing",
+    "one_sample",
     "sequences",
     "long_runs",
 ]

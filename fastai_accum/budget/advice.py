@@ -7,21 +7,25 @@ __all__ = ['refusal']
 
 # %% ../../nbs/budget/05_advice.ipynb #fc405bf9
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from operator import attrgetter
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 
+from ..batch.rows import Batch
 from .ladder import Choice, Ladder, Rung, may_step_in_backward
 from .sizing import advice_for
+from ..checkpointing.placement import Profile, names_of
+from ..measure.dry_run import DryRun
 from ..measure.held import LOADING, bucket_bytes, optimizer_cost, optimizer_state, usable_memory
 from ..measure.peaks import training_only, ways_to_freeze
 from ..model.blocks import blocks_of
-from ..model.wrappers import is_fully_sharded
+from ..model.wrappers import is_fully_sharded, unwrapped
 from ..rotation.rotate import RotateLayers
 from ..stepping.obstacles import possible_readers
 from ..utils.classes import is_a
@@ -70,6 +74,19 @@ def _with_fewer_layers(ladder: Ladder, least: Choice) -> dict[str, float]:
             found["RotateLayers(0.25)"] = plain.peak - saving.full + saving.rotated
     return found
 
+# %% ../../nbs/budget/05_advice.ipynb #5b8711ae
+def _about_one_sample(ladder: Ladder, least: Choice) -> list[str]:
+    "Return sentences that name the part that needs most memory, and the size of input that would fit."
+    learn, stage, found = ladder.learn, ladder.training, []
+    with may_fail(even_for_memory=True), DryRun(learn, []), getattr(learn, "taking_keywords", nullcontext)():
+        batch = stage.kept or cast(Batch, stage.load())
+        profile = Profile(model := unwrapped(learn.model), batch.take([*range(min(2, batch.samples))]).xb)
+        largest = max(profile.lowest() or [(model,)], key=profile.size)
+        found.append(f"The part with the largest activations is {names_of(model, [largest])[0]}.")
+    if (share := 0.9 * (ladder.budget - stage.resident) / (least.peak - stage.resident)) >= 0.01:
+        found.append(f"Inputs with about {math.floor(100 * share)}% as many pixels or tokens should fit.")
+    return found
+
 # %% ../../nbs/budget/05_advice.ipynb #52baa862
 def refusal(ladder: Ladder) -> str:
     "Return the message for a budget that no plan fits."
@@ -88,6 +105,8 @@ def refusal(ladder: Ladder) -> str:
     ]
     if ladder.is_set:
         sentences.append("That is with the sizes that your callbacks set: without them, it may be less.")
+    if least.cause == "training" and ladder.training.is_long:
+        sentences += _about_one_sample(ladder, least)
     if least.cause == LOADING:
         sentences.append(advice_for(LOADING, ladder.training.samples))
     if (readers := possible_readers(learn)) and may_step_in_backward(learn):

@@ -59,7 +59,7 @@ def _time(choice: Choice, is_estimated: bool) -> str:
     "This comes from the number of passes. Nothing is timed, so that the table is always the same."
     if choice.splits_batchnorm and not is_estimated:
         return "several times the unsplit batch's, for BatchNorm's extra passes. The fit prints the figure"
-    ratio = 1 + (choice.rung.checkpoints or choice.rung.steps) / 3
+    ratio = 1 + ((choice.rung.checkpoints or choice.rung.steps) + choice.rung.pieces) / 3
     return (
         f"about {ratio:.1f}× the unsplit batch's"
         + f", and up to {ratio + 1 / 3:.1f}× if your loss or model needs a second pass" * bool(choice.size)
@@ -88,6 +88,8 @@ def plan_of(ladder: Ladder, choice: Choice, exact: bool) -> Plan:
         "padding": "cut from each micro-batch" * (pad_idx is not None),
         "logits": "computed a piece at a time" * rung.chunks,
         "checkpoints": "activations are recomputed" * rung.checkpoints,
+        "pieces": "large parts take a piece of a sample at a time" * rung.pieces,
+        "offloading": "the checkpoints' inputs wait in main memory" * rung.offloads,
         "gradients": "each block's is freed after its own step" * rung.steps,
         "BatchNorm": "statistics are estimated, which approximates the update" * is_estimated,
         "forecast peak": f"{show_bytes(choice.peak)}, in {choice.cause}",

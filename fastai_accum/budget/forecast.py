@@ -87,14 +87,20 @@ class Stage:
         self.loading = cost_of_loading(self.dl, training_device(learn))
         with swapped(learn, training=True):
             self.resident = HeldMemory(learn, self.loading).resident()
-        batch = self._load()
+        batch = self.load()
         self.samples, self.nbytes = (batch.samples, batch.nbytes) if batch else (0, 0)
+        # Whether a sample has enough positions to be worth cutting.
+        self.is_long = any(
+            max(each.shape[1:], default=0) >= 64
+            for each in tensors_in(batch and batch.xb)
+            if each.ndim > 1 + each.is_floating_point()
+        )
         self.padding = likely_padding(batch) if batch and trains else None
         # Whether a few samples stand for the batch.
         self.is_cut = bool(batch and batch.samples > _FEW and batch.is_regular and batch.items_per_row == 1)
         self.kept = batch.take([*range(_FEW)]) if batch and self.is_cut else batch  # with None, it is loaded again
 
-    def _load(self) -> Batch | None:
+    def load(self) -> Batch | None:
         raw = seeded_batch(self.learn, self.dl, self.loading, self.budget - self.resident)
         gc.collect(1)
         return None if raw is None else loaded(raw, batch_size(self.dl))
@@ -104,7 +110,7 @@ class Stage:
     ) -> PeakMemory:
         "Return the memory of so many `samples`, run `size` at a time. With a size of 0, the callbacks decide."
         if self.kept is None or self.kept.samples < samples:
-            self.kept = cast(Batch, self._load())
+            self.kept = cast(Batch, self.load())
             self.kept = self.kept.take([*range(_FEW)]) if self.is_cut else self.kept
         some = self.kept.take([*range(samples)]) if samples < self.kept.samples else self.kept
         room, batches = self.budget - self.resident, [(*some.xb, *some.yb)] * copies

@@ -25,12 +25,11 @@ from ..checkpointing.activations import CheckpointActivations
 from ..core.accumulate import AccumulateGradients
 from ..core.micro_batch import MicroBatch
 from ..distributed.turns import host_group
-from ..logits.deferring import output_layer
+from ..logits.deferring import may_defer, output_layer
 from ..logits.output_layer import ChunkOutputLayer
 from ..measure.dry_run import NO_BATCH, gradient_callbacks
 from ..measure.held import LOADING, STEPPING, LoadingCost, bucket_bytes, usable_memory
 from ..measure.peaks import PeakMemory
-from ..model.in_place import can_be_exchanged
 from ..model.norms import batchnorm_layers, uses_batch_statistics
 from ..model.shards import own_parameters
 from ..model.wrappers import is_fully_sharded
@@ -39,6 +38,7 @@ from ..stepping.in_backward import StepInBackward, obstacle_in
 from ..stepping.obstacles import possible_readers
 from ..utils.attributes import swapped
 from ..utils.classes import is_a
+from ..utils.devices import training_device
 from ..utils.errors import may_fail, unless_out_of_memory
 from ..utils.replicas import Replicas
 
@@ -50,11 +50,19 @@ class Rung(NamedTuple):
     splits: bool = False
     checkpoints: bool = False
     steps: bool = False  # in the backward pass
+    pieces: bool = False  # of each sample
+    offloads: bool = False
 
     def callbacks(self) -> dict[str, Callback]:
         "Return the callbacks for all but the splitting, by the code that makes them."
-        kinds = {ChunkOutputLayer: self.chunks, CheckpointActivations: self.checkpoints, StepInBackward: self.steps}
-        return {f"{kind.__name__}()": kind() for kind, is_used in kinds.items() if is_used}
+        options: dict[str, Any] = ({"pieces": 8} if self.pieces else {}) | ({"offload": True} if self.offloads else {})
+        written = ", ".join(f"{name}={value}" for name, value in options.items())
+        every = [
+            (self.chunks, "ChunkOutputLayer()", ChunkOutputLayer()),
+            (self.checkpoints, f"CheckpointActivations({written})", CheckpointActivations(**options)),
+            (self.steps, "StepInBackward()", StepInBackward()),
+        ]
+        return {code: callback for is_used, code, callback in every if is_used}
 
 # %% ../../nbs/budget/03_ladder.ipynb #a359c631
 def users_callbacks(learn: Learner) -> list[Callback]:
@@ -72,7 +80,7 @@ def sets_size(callback: Callback) -> bool:
 def _has_vocabulary(learn: Learner) -> bool:
     "Return whether the model reads tokens, and its logits are wider than its layers are likely to be."
     model, layer = learn.model, output_layer(learn.model)
-    if layer is None or not can_be_exchanged(model) or not any(isinstance(x, nn.Embedding) for x in model.modules()):
+    if layer is None or not may_defer(model) or not any(isinstance(x, nn.Embedding) for x in model.modules()):
         return False
     is_gathered = not is_fully_sharded(model) or layer.weight in own_parameters(model)
     return is_gathered and layer.out_features >= max(1000, 4 * layer.in_features)
@@ -136,13 +144,21 @@ class Ladder:
             yield Rung(self._may_chunk, splits, checkpoints=True)
         if may_step_in_backward(learn) and not possible_readers(learn):
             yield Rung(self._may_chunk, splits, steps=True)
+        if may_checkpoint and self.training.is_long:
+            yield Rung(self._may_chunk, splits, checkpoints=True, pieces=True)
+        if may_checkpoint and training_device(learn).type != "cpu":
+            yield Rung(self._may_chunk, splits, checkpoints=True, pieces=self.training.is_long, offloads=True)
 
     def _callbacks(self, rung: Rung, **options: Any) -> list[Callback]:
         splitter = [MicroBatch(1, **options)] * (not self.is_set and not self.has_splitter)
         return [*self._users, *splitter, *rung.callbacks().values()]
 
     def _forecast(self, stage: Stage, rung: Rung, ceiling: float) -> Forecast:
-        rung = rung._replace(splits=False) if stage.trains else Rung(rung.chunks, steps=rung.steps)
+        rung = (
+            rung._replace(splits=False)
+            if stage.trains
+            else rung._replace(splits=False, checkpoints=rung.pieces, offloads=False)
+        )
         forecast = self._forecasts.setdefault((stage, rung), Forecast(stage, self._callbacks(rung)))
         forecast.ceiling = ceiling
         return forecast

@@ -93,7 +93,7 @@ class BudgetSizing(Sizing):
         spare: float = 0,  # the plan's room for the work, over what that needs
         fixed: Sizing | None = None,  # the sizes of the user's own callbacks, which stay
     ) -> None:
-        super().__init__(fixed.size if fixed else None)
+        super().__init__(fixed.size if fixed else planned.samples if planned else None)
         self.engine, self.learn, self._loading, self._fixed = engine, engine.learn, loading, fixed
         self._is_estimate, self.budget = budget is None, budget or usable_memory(engine.learn)
         self.may_shrink, self._searches = True, planned is None and fixed is None

@@ -9,18 +9,29 @@ __all__ = ['CheckpointPlan', 'CheckpointActivations']
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 
-from .placement import Segment, cheapest_within, checkpointed, profile_of
-from ..core.callback import WindowCallback
+from .pieces import Known, Where, find_parts, in_strips, layers_of
+from fastai_accum.checkpointing.placement import (
+    Profile,
+    Segment,
+    cheapest_within,
+    checkpointed,
+    first_micro_batch,
+    names_of,
+    profile_of,
+)
+from ..core.callback import WindowCallback, engine_of
 from ..core.engine import Engine
 from ..core.setup import Setup
 from ..model.blocks import called_modules
 from ..model.wrappers import refuse_unsupported, unwrapped
 from ..utils.attributes import swapped
-from ..utils.messages import plural
+from ..utils.devices import free_memory
+from ..utils.messages import plural, true_or_false, whole_number
 from ..utils.sizes import read_bytes, show_bytes
 
 # %% ../../nbs/checkpointing/activations.ipynb #753136c3
@@ -31,19 +42,32 @@ class CheckpointPlan:
     segments: list[str]
     before: int
     after: int
+    in_pieces: tuple[str, ...] = ()  # The parts that run in pieces of a sample
 
     def __repr__(self) -> str:
         saving = f"Activations: {show_bytes(self.before)} without, {show_bytes(self.after)} with"
-        return f"{saving} {plural(len(self.segments), 'checkpoint')}: {', '.join(self.segments) or 'none would help'}"
+        pieces = f"\nIn pieces: {', '.join(self.in_pieces)}" * bool(self.in_pieces)
+        listed = ", ".join(self.segments) or "none would help"
+        return f"{saving} {plural(len(self.segments), 'checkpoint')}: {listed}{pieces}"
+
+# %% ../../nbs/checkpointing/activations.ipynb #a5027be5
+def _check_main_memory(size: int) -> None:
+    if size > (free := free_memory(torch.device("cpu"))):
+        raise ValueError(
+            f"offload=True would keep {show_bytes(size)} in main memory, where {show_bytes(free)} is free. Use a "
+            "smaller micro-batch or smaller inputs, or leave offload out."
+        )
 
 # %% ../../nbs/checkpointing/activations.ipynb #95db9940
 class CheckpointActivations(WindowCallback):
     "Save memory by recomputing activations in the backward pass instead of storing them."
 
-    order, run_valid = 100, False  # after every callback that may change the model's inputs
+    order = 100  # after every callback that may change the model's inputs
     _counts_updates = False
-    _stateattrs = ("_place",)
+    _stateattrs = ("_place", "_in_validation")
     _place: Callable[[], None] | None = None  # until a fit's first batch
+    _in_validation: ExitStack | None = None  # it takes the pieces off that have been found for validation
+    _pieces, _offloads = 1, False
     _conflicts = ("ParallelTrainer",)
 
     _needs_whole_model = "MicroBatch already recomputes each sharded block. Use MicroBatch(size) instead."
@@ -53,37 +77,67 @@ class CheckpointActivations(WindowCallback):
         modules: Any = "auto",  # Modules, classes or names such as "h.*"; "auto" chooses from measured sizes
         *,
         memory: int | str | None = None,  # For "auto": recompute as little as keeps an update's peak within this
+        offload: bool = False,  # Keep the checkpoints' inputs in main memory. On a CPU this does nothing
+        pieces: int = 1,  # Run the parts that allow it on about so many pieces of each sample, one at a time
     ) -> None:
+        self._pieces, self._offloads = whole_number("pieces", pieces), true_or_false("offload", offload)
         self._modules = None if isinstance(modules, str) and modules == "auto" else modules
         self._memory = None if memory is None else read_bytes(memory)
         if self._memory and self._modules is not None:
             raise ValueError("memory decides which modules are recomputed. Give it alone, and leave modules as 'auto'.")
+        if self._memory and (offload or pieces > 1):
+            raise ValueError("memory cannot plan for offload or pieces. Leave it out, or use learn.to_budget(memory).")
         self.plan: CheckpointPlan | None = None  # Of the latest fit
 
     def _setup(self, is_fit: bool) -> Setup:
         refuse_unsupported(self.learn.model)
         if is_fit and self._modules is not None:
             called_modules(unwrapped(self.learn.model), self._modules)  # refuses before anything has acted
-        return Setup(contexts=(self._checkpointing,), recomputes=True)
+        return Setup(contexts=(self._checkpointing,), recomputes=True, pieces=self._pieces)
 
     @contextmanager
     def _checkpointing(self, engine: Engine) -> Iterator[None]:
         def place() -> None:
-            self._place, segments = None, self._choose(engine)
+            self._place, model, parts = None, unwrapped(self.learn.model), self._find_parts(engine)
             with engine.detached():
-                stack.enter_context(checkpointed(unwrapped(self.learn.model), segments))
+                stack.enter_context(in_strips(engine.splitter, parts, self._pieces))
+            offloads = self._offloads and engine.device.type != "cpu"
+            segments = self._choose(engine, profile := profile_of(engine, offloads))
+            if offloads:
+                _check_main_memory(sum(map(profile.input_bytes, segments)))
+            runs = [tuple(layers_of(module)[start:stop]) if stop else (module,) for module, start, stop in parts]
+            self.plan = CheckpointPlan(
+                names_of(model, segments), profile.total, profile.peak(segments), tuple(names_of(model, runs))
+            )
+            with engine.detached():
+                stack.enter_context(checkpointed(model, segments, offloads))
 
         with ExitStack() as stack, swapped(self, _place=place):
             yield
 
-    def before_batch(self) -> None:
-        if self._place:
-            self._place()
+    def _find_parts(self, engine: Engine) -> dict[Where, Known]:
+        if self._pieces == 1:
+            return {}
+        with first_micro_batch(engine) as xb:
+            return find_parts(engine.splitter, unwrapped(self.learn.model), xb, self._pieces)
 
-    def _choose(self, engine: Engine) -> list[Segment]:
-        "Return the segments to recompute, and note the plan. The model is measured on the batch that is running."
+    def before_batch(self) -> None:
+        if self.learn.training and self._place:
+            self._place()
+        elif not (self.learn.training or self._in_validation) and self._pieces > 1:
+            # In eval mode BatchNorm treats each position by itself, so larger parts can go in pieces.
+            engine, stack = cast(Engine, engine_of(self.learn)), ExitStack()
+            engine.put_on_model(stack)
+            stack.enter_context(in_strips(engine.splitter, self._find_parts(engine), self._pieces))
+            stack.enter_context(swapped(self, _in_validation=stack))
+
+    def after_validate(self) -> None:
+        if self._in_validation:
+            self._in_validation.close()
+
+    def _choose(self, engine: Engine, profile: Profile) -> list[Segment]:
+        "Return the segments to recompute."
         learn, model = self.learn, unwrapped(self.learn.model)
-        profile = profile_of(engine)
         if self._modules is not None:
             segments: list[Segment] = [
                 (part,) for part in called_modules(model, self._modules) if part in profile.calls
@@ -101,9 +155,6 @@ class CheckpointActivations(WindowCallback):
                 segments = cheapest_within(self._memory, learn, ours, profile)
         else:
             segments = profile.lowest()
-        names = {module: name for name, module in model.named_modules()}
-        spans = [" to ".join(dict.fromkeys([names[segment[0]], names[segment[-1]]])) for segment in segments]
-        self.plan = CheckpointPlan(spans, profile.total, profile.peak(segments))
         return segments
 
     def _for_reference(self, batches: int) -> Callback:

@@ -190,7 +190,7 @@ class Engine:
         yield
         self._attached()
 
-    def put_on_model(self, context: AbstractContextManager[None]) -> None:
+    def put_on_model(self, context: AbstractContextManager[Any]) -> None:
         "Enter `context`, and leave it when the model's modules change or the fit ends."
         self._on_model.enter_context(context)
 

@@ -112,8 +112,8 @@ class Router:
         "Return a context in which the learner's call of the model goes to `answer`."
         return swapped(self, _answer=answer)
 
-    def read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None) -> Batch:
-        "Return a loader's batch of `told` samples, and choose how it is to be cut."
+    def read(self, xb: tuple[Any, ...], yb: tuple[Any, ...], told: int | None, may_test: bool = True) -> Batch:
+        "Return a loader's batch of `told` samples, and choose how it is to be cut. That `may_test` the model."
         split = self.setup.split or (self.setup.split_for(xb) if self.setup.split_for and not self.parts else None)
         if split is None:
             self.cut = cut_rows
@@ -121,7 +121,9 @@ class Router:
                 xb,
                 yb,
                 told,
-                lambda each: each.samples > 1 and not (self.is_watched or self.tested(each).verdict.obstacle),
+                lambda each: (
+                    may_test and each.samples > 1 and not (self.is_watched or self.tested(each).verdict.obstacle)
+                ),
             )
             self.cut = (
                 cut_rows if batch.inputs().is_regular and (batch.samples > 1 or batch.items_per_row == 1) else None

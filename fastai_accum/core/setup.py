@@ -72,6 +72,7 @@ class Setup:
     ignored: int | None = None  # a target value that does not count, beside the loss's own
     shown_weight: Callable[[Learner], Count | None] | None = None  # of a validation batch's loss; None is its samples
     recomputes: bool = False  # whether it places checkpoints, at the first batch
+    pieces: int = 1  # about how many of them a single sample is cut into
     is_per_token: bool = False  # whether the loss is made a mean over tokens
     is_repeatable: bool = False  # whether an update must not depend, even by rounding, on what earlier ones have shown
     around_loss: tuple[Callable[..., Tensor], ...] = ()  # each is given the loss function, and then its arguments

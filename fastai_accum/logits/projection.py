@@ -40,7 +40,7 @@ class Projection:
     bias: Tensor | None
     cast: Tensor  # the weight's values, in the type of `hidden`
     on_read: Callable[[str], None] = noop  # told what has needed all the logits
-    pieces: int = 1  # the micro-batches that its rows come from
+    pieces: int = 1  # the micro-batches, or the pieces of samples, that its rows come from
     is_watched: bool = False  # something wants their gradient
     mark: object = field(default_factory=object)  # its node in the graph has this too
 

@@ -7,6 +7,7 @@ __all__ = ['checksum', 'are_alike', 'NotRepeatable', 'Recomputed']
 
 # %% ../../nbs/model/04_recompute.ipynb #7cb1c1d3
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from ..utils.attributes import is_opaque
 from ..utils.deferred import glimpse
 from ..utils.devices import active_autocasts, autocasts
 from ..utils.errors import Refusal
-from ..utils.nests import is_dense, leaves_in, map_tensors, tensors_in
+from ..utils.nests import is_dense, leaves_in, map_leaves, map_tensors, tensors_in
 from ..utils.snapshot import Snapshot, leaving_no_trace
 from ..utils.tolerances import Precision, tolerance, wide_dtype
 from ..utils.torch_private import DisableTorchFunction, is_transforming, version
@@ -55,6 +56,17 @@ class NotRepeatable(Refusal):
 def _saved_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
+# %% ../../nbs/model/04_recompute.ipynb #58050117
+class _Offloaded:
+    "An input that waits in main memory until it is needed again."
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._hooks, self._like = torch.autograd.graph.save_on_cpu(pin_memory=tensor.is_cuda), type(tensor)
+        self._packed = self._hooks.pack_hook(tensor.detach().as_subclass(Tensor))
+
+    def tensor(self) -> Tensor:
+        return self._hooks.unpack_hook(self._packed).as_subclass(self._like).requires_grad_()
+
 # %% ../../nbs/model/04_recompute.ipynb #341a354f
 _MOST_OBJECTS = 1024
 
@@ -73,11 +85,17 @@ def _objects_in(arguments: Any) -> list[Any]:
 class Recomputed:
     "Calls a function without keeping its activations. One instance serves all calls from one place."
 
-    def __init__(self, modules: Sequence[nn.Module], compares_always: bool = False) -> None:
-        self.modules, self._compares_always = modules, compares_always
+    def __init__(self, modules: Sequence[nn.Module], compares_always: bool = False, offloads: bool = False) -> None:
+        self.modules, self._compares_always, self._offloads = modules, compares_always, offloads
         self._calls = 0
         self._is_random = False  # RReLU saves its noise before drawing it, so a run must not stop at its last save
         self._changes_inputs = True  # until a first call shows otherwise
+
+    def _kept(self, is_copied: bool, tensor: Tensor) -> Tensor | _Offloaded:
+        "Return what is kept of an input. One without a gradient, such as a mask, is likely to serve other calls too."
+        if self._offloads and tensor.requires_grad and not (tensor.is_cpu or isinstance(tensor, nn.Parameter)):
+            return _Offloaded(tensor)
+        return _saved_copy(tensor) if is_copied else tensor
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or is_transforming() or runs_plainly():
@@ -88,7 +106,7 @@ class Recomputed:
         # The first run gets the caller's own tensors, so that the caller sees any change to them as before.
         first_run, self._calls = [(args, kwargs)], self._calls + 1
         compares, expected = self._compares_always or is_due(self._calls), list[Tensor]()
-        saved = map_tensors(_saved_copy if copies_inputs else lambda tensor: tensor, (args, kwargs))
+        saved = map_tensors(partial(self._kept, copies_inputs), (args, kwargs))
         saved_versions = list(map(version, tensors_in(saved)))
 
         def run() -> Any:
@@ -103,7 +121,8 @@ class Recomputed:
             # torch's own autocast would go by the arguments, and take none for CUDA.
             with leaving_no_trace(*self.modules, arguments=objects), autocasts(casts):
                 start.restore()
-                positional, named = map_tensors(torch.clone, saved) if copies_inputs else saved
+                given = map_leaves(lambda x: x.tensor() if isinstance(x, _Offloaded) else x, saved)
+                positional, named = map_tensors(torch.clone, given) if copies_inputs else given
                 again = function(*positional, **named)
                 dtypes = [*casts.values(), *(each.dtype for each in tensors_in(again))]
                 if compares and not are_alike(expected[0], checksum(again), dtypes):
@@ -117,6 +136,6 @@ class Recomputed:
             expected.append(checksum(result))
             self._is_random |= start.has_drawn()
         self._changes_inputs = versions != list(map(version, tensors))
-        if copies_inputs and not self._changes_inputs:
+        if copies_inputs and not (self._changes_inputs or self._offloads):
             saved, saved_versions, copies_inputs = (args, kwargs), versions, False
         return result

@@ -10,11 +10,11 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'dispatch_modes', 'tree_leaves', 't
            'function_modes', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
            'written_arguments', 'has_own_dispatch', 'named_arguments', 'python_kernel', 'is_transforming', 'version',
            'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled',
-           'hook_registries', 'has_backward_hook', 'registries', 'all_modules', 'all_parameters', 'module_settings',
-           'is_saved_buffer', 'gradient_hooks', 'gradient_hooks_of', 'accumulator_hooks', 'has_step_hooks',
-           'is_step_counter', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges', 'saving_hooks',
-           'saved', 'input_shape', 'result_shape', 'lengths_of', 'spaces_of', 'parameter_spaces', 'buffers_of',
-           'output_hooks']
+           'wants_one_graph', 'hook_registries', 'has_backward_hook', 'registries', 'all_modules', 'all_parameters',
+           'module_settings', 'is_saved_buffer', 'gradient_hooks', 'gradient_hooks_of', 'accumulator_hooks',
+           'has_step_hooks', 'is_step_counter', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges',
+           'saving_hooks', 'saved', 'input_shape', 'result_shape', 'lengths_of', 'spaces_of', 'parameter_spaces',
+           'buffers_of', 'output_hooks']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
 from collections.abc import Callable, Sequence
@@ -151,6 +151,11 @@ def own_call(module: nn.Module) -> Callable[..., Any]:
 def is_compiled(module: nn.Module) -> bool:
     "Return whether `module` has been through `torch.compile(module)` or `module.compile()`."
     return "_orig_mod" in module._modules or hasattr(vars(module).get(CALL_OVERRIDE), "_torchdynamo_orig_callable")
+
+# %% ../../nbs/utils/01_torch_private.ipynb #f8aff8d1
+def wants_one_graph(module: nn.Module) -> bool:
+    "Return whether `module` is compiled in a way that may not allow a break in its graph."
+    return is_compiled(module) and getattr(vars(module).get("dynamo_ctx"), "fullgraph", True)
 
 # %% ../../nbs/utils/01_torch_private.ipynb #974802c8
 def hook_registries(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:

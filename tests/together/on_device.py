@@ -44,6 +44,7 @@ from fastai_accum import (
     ChunkOutputLayer,
     GradientNoiseScale,
     GrowNetwork,
+    IdentityBlock,
     MicroBatch,
     Resumable,
     RotateLayers,
@@ -524,3 +525,27 @@ def test_an_update_waits_once_beside_the_recorders_own(name, way, on_device, tra
 
     ours = at(4, AccumulateGradients(16)) if way == "gathered" else at(16, MicroBatch(4))
     assert len(ours) <= len(at(16)) + 2, ours
+
+
+@pytest.mark.parametrize("pieces", [1, 4])
+def test_offloaded_inputs_leave_the_device_and_give_the_same_update(on_device, device, pieces):
+    blocks = [nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)) for _ in range(24)]
+    model, data = nn.Sequential(*map(IdentityBlock, blocks)).double(), (randn(2, 500, 8), randn(2, 500, 8))
+    peaks = []
+    for offload in False, True:
+        ours = on_device(model, data, 1, F.mse_loss, [CheckpointActivations(IdentityBlock, offload=offload)])
+        with meter.measure_memory(device) as usage:
+            ours.fit(1)
+        peaks.append(usage.peak)
+    assert peaks[1] < 0.6 * peaks[0]
+    ours = on_device(model, data, 1, F.mse_loss, [CheckpointActivations(offload=True, pieces=pieces)])
+    assert_alike(ours, lambda: learner(model, data, 1, F.mse_loss), model)
+
+
+def test_offloading_is_refused_before_any_update_if_main_memory_is_too_small(on_device, monkeypatch):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8)) for _ in range(4)))
+    learn = on_device(model, (randn(2, 500, 8), randn(2, 500, 8)), 1, F.mse_loss)
+    monkeypatch.setattr("fastai_accum.checkpointing.activations.free_memory", lambda _: 1000)
+    with pytest.raises(ValueError, match=r"in main memory, where 1\.0 kB is free"):
+        learn.fit(1, cbs=CheckpointActivations(offload=True))
+    assert torch.equal(weights(learn.model).cpu(), weights(model))
