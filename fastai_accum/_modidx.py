@@ -613,6 +613,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_accum/checkpointing/pieces.py'),
                                                    'fastai_accum.checkpointing.pieces._through': ( 'checkpointing/pieces.html#_through',
                                                                                                    'fastai_accum/checkpointing/pieces.py'),
+                                                   'fastai_accum.checkpointing.pieces._unless_changed': ( 'checkpointing/pieces.html#_unless_changed',
+                                                                                                          'fastai_accum/checkpointing/pieces.py'),
                                                    'fastai_accum.checkpointing.pieces.find_parts': ( 'checkpointing/pieces.html#find_parts',
                                                                                                      'fastai_accum/checkpointing/pieces.py'),
                                                    'fastai_accum.checkpointing.pieces.in_strips': ( 'checkpointing/pieces.html#in_strips',

@@ -67,7 +67,8 @@ class Part:
         hooks = [hook for each in modules[1:] for own in hook_registries(each) for hook in own.values()]
         if not (isinstance(x, Tensor) and x.is_floating_point() and is_dense(x) and all(map(is_ours, hooks))):
             return None
-        settings = tuple([not value for each in modules for value in vars(each).values() if type(value) in _SETTINGS])
+        values = [not value for each in modules for value in vars(each).values() if type(value) in _SETTINGS]
+        settings = (*modules[1:], *values)
         # Without an overlap, one test serves all lengths that are about the same.
         similar, exact = (settings, *(each.bit_length() for each in x.shape[1:])), (settings, x.shape[1:], None)
         if similar not in self.known and exact not in self.known and not IN_TRIAL.get():
@@ -106,6 +107,12 @@ def _through(sequence: nn.Module, calls: list[Any], x: Any) -> Any:
     "Return the output of `sequence`, with the `calls` in the place of its layers."
     stand_in: Any = SimpleNamespace(layers=calls) if isinstance(sequence, SequentialEx) else calls
     return type(sequence).forward(stand_in, x)
+
+
+def _unless_changed(sequence: nn.Module, layers: list[nn.Module], calls: list[Any], x: Any) -> Any:
+    "Use the `calls` for as long as `sequence` has these `layers`. It may grow during a fit."
+    now = layers_of(sequence)
+    return _through(sequence, calls if now == layers else now, x)
 
 
 class _Search:
@@ -169,7 +176,7 @@ def in_strips(splitter: Splitter, parts: dict[Where, Known], pieces: int) -> Ite
         if stop:
             calls = sequences.setdefault(module, layers_of(module))
             calls[start:stop] = [Part(splitter, own := nn.Sequential(*calls[start:stop]), own, pieces, known)]
-            forwards[module] = partial(_through, module, calls)
+            forwards[module] = partial(_unless_changed, module, layers_of(module), calls)
         else:
             forwards[module] = Part(splitter, module, module.forward, pieces, known)
     with ExitStack() as stack:

@@ -67,7 +67,7 @@ class Strips(NamedTuple):
 
     def output(self, call: Call, span: Span, strip: Tensor) -> Tensor:
         "Return the positions of `call(strip)` that count."
-        y: Tensor = call(strip)
+        y: Tensor = call(strip.clone())  # a layer may want its input contiguous
         return y.narrow(self.out_dim, span.first_kept, span.kept or y.shape[self.out_dim] - span.first_kept)
 
     def run(self, call: Call, x: Tensor) -> Tensor:

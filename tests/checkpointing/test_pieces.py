@@ -15,7 +15,15 @@ from support import EXACT, Watch, error, learner, profiled_peak, randn, weights
 from test_budget import figures, peak_of
 from torch import nn
 
-from fastai_accum import AccumulateGradients, AccumulationWarning, CheckpointActivations, ChunkOutputLayer, MicroBatch
+from fastai_accum import (
+    AccumulateGradients,
+    AccumulationWarning,
+    CheckpointActivations,
+    ChunkOutputLayer,
+    GrowNetwork,
+    IdentityBlock,
+    MicroBatch,
+)
 
 
 def mean_square(output, _):
@@ -266,3 +274,23 @@ def test_predictions_are_made_in_pieces_too_and_there_batchnorm_allows_it():
     torch.testing.assert_close(ours.get_preds()[0], reference.get_preds()[0], rtol=0, atol=1e-12)
     assert profiled_peak(ours.get_preds) < 0.7 * profiled_peak(reference.get_preds)
     assert not any("forward" in vars(each) for each in ours.model.modules())
+
+
+@pytest.mark.parametrize("is_sequence", [False, True])
+def test_a_part_that_grows_a_layer_that_sees_all_positions(is_sequence):
+    def grow(model):
+        block = IdentityBlock(nn.Softmax(-1))
+        model.insert(1, block) if is_sequence else setattr(model, "function", block)
+
+    model, x = Around(nn.Identity()), randn(4, 2, 64)
+    model = nn.Sequential(model.first, nn.Tanh(), model.last) if is_sequence else model
+    ours, reference = (
+        fitted(model, x, [GrowNetwork(grow, 1), *cbs]) for cbs in ([CheckpointActivations(pieces=4)], [])
+    )
+    torch.testing.assert_close(weights(ours.model), weights(reference.model), rtol=0, atol=1e-13)
+    assert ours.checkpoint_activations.plan.in_pieces
+
+
+def test_a_layer_that_needs_a_contiguous_input():
+    model = nn.Sequential(transformers.Conv1D(32, 4), nn.GELU(), transformers.Conv1D(4, 32))
+    assert in_pieces(model, randn(4, 64, 4), bs=2) == ("0 to 2",)
