@@ -140,7 +140,7 @@ def _along(call: Call, whole: Tensor, dim: int, pieces: int, most_overlap: float
     step = math.ceil(length / pieces / grid) * grid
     last = (length - step // 2 - 1) % step + step // 2 + 1  # the length of the last strip
     x = whole.detach().narrow(dim, 0, step + last).clone()
-    start, shapes = version(x), [_shape_of(call(each)) for each in (x, x.narrow(dim, step, last))]
+    start, shapes = version(x), [_shape_of(call(each)) for each in (x, x.narrow(dim, step, last).clone())]
     (out_dim,) = (index for index, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b)
     found = Strips(dim, out_dim, Fraction(shapes[0][out_dim] - shapes[1][out_dim], step), step, 0)
     if version(x) != start or (reach := _reach(call, x, found)) >= min(last, step, most_overlap * step + 1):
