@@ -122,7 +122,8 @@ class Passes:
         if verdict.moving:
             self._moving.restore()
         torch.clear_autocast_cache()  # the casts in it belong to another piece's graph
-        if is_first and self._retest and (index < 2 or self._draws):  # taking the random state is slow
+        # Taking the random state is slow. It also seeds cuDNN's RNNs anew, so every run takes it at the same pieces.
+        if index < 2 or self._draws:
             earlier, self._random_state = self._random_state, RandomState()
             self._draws = earlier is None or earlier.has_moved(self._random_state)
         with self._hidden.of_piece(index, piece) if self._hidden else nullcontext():
