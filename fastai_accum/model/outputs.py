@@ -178,7 +178,8 @@ def added_between(
     "Return how the first of the `values` comes from the others, which are its halves'. `counts` are their graphs'."
 
     def fits(own: Sequence[Any]) -> bool:
-        weights = [1 if own[0] is None else each / nonzero(sum(own[1:])) for each in own[1:]]
+        # As Python's numbers, since a ratio of two integer tensors would be in float32.
+        weights = [1 if own[0] is None else float(each) / float(nonzero(sum(own[1:]))) for each in own[1:]]
         return _is_close(values[0], total(list(map(weighed, values[1:], weights))), allowed)
 
     def explains(own: Sequence[Any]) -> bool:
