@@ -131,7 +131,7 @@ class WholeLoss:
         is_deferred = torch.is_grad_enabled() and any(
             x == math.inf and not drop for x, drop in zip(verdict.sizes, dropped, strict=True)
         )
-        if verdict.axes is None or is_deferred or (verdict.has_objects and not may_drop):
+        if verdict.axes is None or verdict.is_rearranged or is_deferred or (verdict.has_objects and not may_drop):
             raise Obstacle("its output cannot be joined")
         passes = splitter.passes(
             model, call, known, router.pieces(batch, size, verdict, keeps_targets=True), router.cut

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 
-from ..batch.axes import Axis, has_rows
+from ..batch.axes import Axis, count_samples, has_rows
 from ..batch.rows import Batch, Cut, cut_rows, join_batches
 from ..loss.terms import nonzero, total
 from .norms import Norms
@@ -58,6 +58,7 @@ class Verdict:
     has_objects: bool = False  # in its output, which cannot be joined
     has_vocabulary: bool = False  # whether an output has a thousand classes or more
     changes_inputs: bool = False
+    is_rearranged: bool = False  # by the user's `split`, so that the pieces' outputs do not join up to the whole's
 
     @cached_property
     def has_numbers(self) -> bool:
@@ -306,6 +307,13 @@ def examine(module: nn.Module, call: Callable[[Any], Any], batch: Batch, cut: Cu
             with torch.no_grad(), unless_out_of_memory():
                 more = _attempted(trial, partial(_compare, trial, batch, cut, many, 0))
                 found = replace(found, obstacle=None if more.has_failed or found.has_numbers else more.obstacle)
+    if found.obstacle == _MEETING and cut is not cut_rows:
+        # A `split` may trim or reorder the rows. If it does share them out, it is enough that they do not meet.
+        some, halves = _samples(batch, cut, 2)
+        whole, *parts = (Batch(each.xb, (), count_samples(each.xb, ())) for each in (some, *halves))
+        if whole.is_regular and whole.samples == sum(each.samples for each in parts):
+            by_rows = examine(module, call, whole, cut_rows, parts[0].samples, norms)
+            return found if by_rows.obstacle else replace(by_rows, is_rearranged=True)
     return found
 
 # %% ../../nbs/model/10_examination.ipynb #9c84a126

@@ -136,6 +136,7 @@ class Recomputed:
             expected.append(checksum(result))
             self._is_random |= start.has_drawn()
         self._changes_inputs = versions != list(map(version, tensors))
-        if copies_inputs and not (self._changes_inputs or self._offloads):
-            saved, saved_versions, copies_inputs = (args, kwargs), versions, False
+        if copies_inputs and not self._changes_inputs:
+            saved = map_leaves(lambda kept, own: kept if isinstance(kept, _Offloaded) else own, saved, (args, kwargs))
+            saved_versions, copies_inputs = list(map(version, tensors_in(saved))), False
         return result

@@ -1,6 +1,7 @@
 import copy
 import weakref
 from collections import namedtuple
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -385,3 +386,32 @@ def test_a_cancelled_batch_is_cancelled_whole():
     for learn in ours, reference:
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
+
+
+class SumsTokens(nn.Module):
+    "It gives each position the sum of the tokens so far, so the padding at a row's end does not matter."
+
+    def __init__(self, mixes):
+        super().__init__()
+        self.embed, self.mixes = nn.Embedding(9, 3), mixes
+
+    def forward(self, ids):
+        x = self.embed(ids).cumsum(1).tanh()
+        return (x - x.mean(0) if self.mixes else x).mT
+
+
+@pytest.mark.parametrize("whole_loss", ["auto", True])
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_split_may_sort_and_trim_the_rows(mixes, whole_loss):
+    def by_length(batch, size):
+        lengths = (batch[0] > 0).sum(1)
+        return [tuple(each[rows, : lengths[rows].max()] for each in batch) for rows in lengths.argsort().split(size)]
+
+    is_token = torch.arange(16) < torch.randperm(16)[:, None] + 1
+    data = torch.randint(1, 9, (16, 16)) * is_token, torch.randint(3, (16, 16)).where(is_token, -100)
+    model, callback = SumsTokens(mixes).double(), MicroBatch(3, split=by_length, whole_loss=whole_loss)
+    ours, reference = (learner(model, data, 8, F.cross_entropy, cbs) for cbs in ([callback], []))
+    with pytest.raises(ValueError, match="affect each other") if mixes and whole_loss == "auto" else nullcontext():
+        for each in ours, reference:
+            each.fit(2)
+        assert error(ours, reference, model) < EXACT

@@ -181,6 +181,16 @@ def _in_half_precision(operator):
     return run
 
 
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    "As on CUDA, the usual case takes a kernel that never holds all the scores."
+    aten, scale = torch.ops.aten, options.get("scale")
+    if attn_mask is None and not dropout_p and query.ndim == 4 and query.shape == key.shape == value.shape:
+        return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=scale)[0]
+    return aten.scaled_dot_product_attention.default.decompose(
+        query, key, value, attn_mask, dropout_p, is_causal, **options
+    )
+
+
 def _register(library):
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for full_name in torch._C._dispatch_get_all_op_names():
@@ -192,6 +202,7 @@ def _register(library):
             library.impl(operator, _kernel(operator, name), "PrivateUse1")
     for key in "PrivateUse1", "AutogradPrivateUse1":  # `model.to` then keeps its parameters, as it does for a GPU
         library.impl("_has_compatible_shallow_copy_type", lambda *_: True, key)
+        library.impl("scaled_dot_product_attention", _attention, key)
     library.impl("linear", _in_half_precision(torch.ops.aten.linear.default), "AutocastPrivateUse1")
 
 
