@@ -1,7 +1,7 @@
 """Growing a network
 
 Does a model that starts small and is deepened reach the full model's validation loss sooner? Every run is one cycle
-with Adam, at the best of four learning rates for the full model on the first seed. Time is the clock's, with the
+with Adam, at the best of five learning rates for the full model on the first seed. Time is the clock's, with the
 growth and without validation. Figures are the mean and standard deviation of three seeds.
 
 - The language model is a Llama of width 64 on the bytes of Python's documentation, in batches of 16 × 64. The full
@@ -88,7 +88,14 @@ class Task(NamedTuple):
 
 TASKS = {
     "language model": Task(
-        llama, lambda model: [model.model.layers], 8, text, next_byte_loss, 600, (1e-3, 2e-3, 4e-3, 8e-3), (0.7, 1.1)
+        llama,
+        lambda model: [model.model.layers],
+        8,
+        text,
+        next_byte_loss,
+        600,
+        (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2),
+        (0.7, 1.1),
     ),
     "ResNet": Task(
         resnet,
@@ -97,7 +104,7 @@ TASKS = {
         images,
         nn.CrossEntropyLoss(),
         300,
-        (3e-3, 1e-2, 2e-2, 4e-2),
+        (1e-3, 3e-3, 1e-2, 2e-2, 4e-2),
         (0.9, 1.4),
     ),
 }
