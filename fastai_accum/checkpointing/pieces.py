@@ -50,6 +50,7 @@ class _Cut(torch.autograd.Function):
         return total, None
 
 
+_SETTINGS = {bool, int, float, type(None)}
 Known: TypeAlias = dict[Hashable, Strips | None]  # what the tests of one part have found
 Where: TypeAlias = tuple[nn.Module, int, int]  # a sequence with a range of its layers, or any module with two zeros
 
@@ -69,13 +70,13 @@ class Part:
             return None
         values = [not value for each in modules for value in vars(each).values() if type(value) in _SETTINGS]
         settings = (*modules[1:], *values)
-        # Without an overlap, one test serves all lengths that are about the same.
+        # If the part treats each position by itself, one test serves all lengths that are about the same.
         similar, exact = (settings, *(each.bit_length() for each in x.shape[1:])), (settings, x.shape[1:], None)
         if similar not in self.known and exact not in self.known and not IN_TRIAL.get():
             # The overlap is computed twice. A run of layers can be made shorter instead, and any other module cannot.
             most_overlap = 1 / 4 if type(self.module) is nn.Sequential else 1
             found = find_strips(self.module, self._call, x, self._pieces, most_overlap)
-            self.known[exact if found and (found.overlap or found.scale != 1) else similar] = found
+            self.known[exact if found and not found.is_pointwise else similar] = found
         return self.known.get(similar) or self.known.get(exact)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -94,9 +95,6 @@ class Part:
         )
 
 # %% ../../nbs/checkpointing/02_pieces.ipynb #fac97759
-_SETTINGS = {bool, int, float, type(None)}
-
-
 def layers_of(module: Any) -> list[nn.Module]:
     "Return the layers of one of torch's or fastai's sequences, or nothing for any other module."
     own = type(module).forward

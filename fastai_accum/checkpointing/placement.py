@@ -173,7 +173,7 @@ def _never(_: Any) -> Tensor:
 def first_micro_batch(engine: Engine) -> Iterator[tuple[Any, ...]]:
     "Yield the inputs of the running batch's first micro-batch, for a call of the model that is to leave no trace."
     learn, router, size = engine.learn, engine.router, engine.splitter.sizing.size
-    told = engine.update.told if engine.update else None
+    told = engine.update.told if engine.update and learn.training else None
     # Until the checkpoints are in place, a test of the model may not fit.
     batch = router.read(tuple(learn.xb), tuple(learn.yb), told, may_test=False) if engine.counts_updates else None
     if batch and engine.setup.chunks:

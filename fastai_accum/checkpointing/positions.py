@@ -48,6 +48,7 @@ class Strips(NamedTuple):
     step: int  # between two cuts
     overlap: int  # on either side of a cut
     saving: float = 0  # about how many bytes it saves
+    is_pointwise: bool = False  # whether it may be cut anywhere, so that the length does not matter
 
     def spans(self, length: int) -> list[Span]:
         "Return the strips of an input of this `length`. The last one takes what is left, up to a step and a half."
@@ -153,6 +154,10 @@ def _along(call: Call, whole: Tensor, dim: int, pieces: int, most_overlap: float
         is_whole_number = (overlap * found.scale).denominator == 1
         with may_fail():  # a strip may be of a length that the part cannot take
             if overlap < min(last, step) and is_whole_number and _gives_the_whole(call, x, strips, y, gradient):
+                with may_fail():
+                    off_grid = strips._replace(step=step - 1)
+                    if not overlap and found.scale == 1 and _gives_the_whole(call, x, off_grid, y, gradient):
+                        return strips._replace(is_pointwise=True)
                 return strips
     return None
 

@@ -154,15 +154,21 @@ def test_a_hook_inside_a_part_sees_the_whole_sample():
     assert set(seen) == {64} and callback.plan.in_pieces
 
 
-def test_samples_of_other_lengths():
-    model = nn.Sequential(nn.Conv1d(2, 8, 3, 2, 1), nn.GELU(), nn.Conv1d(8, 8, 3, 1, 1), nn.GELU()).double()
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Sequential(nn.Conv1d(2, 8, 3, 2, 1), nn.GELU(), nn.Conv1d(8, 8, 3, 1, 1), nn.GELU()),
+        lambda: Around(lambda x: F.interpolate(F.avg_pool1d(x, 4), x.shape[-1])),  # local only at multiples of 4
+        Around,
+    ],
+)
+def test_samples_of_other_lengths(make):
+    model, callback = make().double(), CheckpointActivations(pieces=4)
     batches = [(randn(1, 2, length), torch.zeros(1)) for length in (128, 131, 5, 301, 128)]
-    ours, reference = (
-        learner(model, batches, None, mean_square, cbs) for cbs in ([CheckpointActivations(pieces=4)], [])
-    )
+    ours, reference = (learner(model, batches, None, mean_square, cbs) for cbs in ([callback], []))
     for each in ours, reference:
         each.fit(1)
-    assert error(ours, reference, model) < EXACT and ours.checkpoint_activations.plan.in_pieces
+    assert error(ours, reference, model) < EXACT and callback.plan.in_pieces
 
 
 @pytest.mark.parametrize("size", [1, 2])
