@@ -6,7 +6,7 @@ way from there to the whole batch's peak, and 10% above that peak. Each fit make
 - The peak is the profiler's, from before `to_budget` to the end of the fit, plus the weights.
 - The time is that of the second and third update, over that of the quickest setting by hand that keeps the same
   budget. Those settings are `MicroBatch` with the whole batch, a half, a quarter and an eighth of it, and the first and
-  the last of these with `CheckpointActivations()`. Each is timed once, so expect a tenth of noise.
+  the last of these with `CheckpointActivations()`. Each is timed once, so a ratio may be off by half.
 
 The second table has 200 seeded random learners, from `tests/budget/random_learners.py`. Each has a random budget, and
 work that grows after the plan has been made. A learner is wrong if its weights differ from plain fastai's by more than
