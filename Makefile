@@ -6,7 +6,7 @@ LOCK := requirements-dev.txt
 WORKERS ?= auto
 FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation runs sequences stepping text
 
-.PHONY: demo test test-long quick core-alone lock lint exports pytest cuda mps bounds oldest newest uncapped notebooks tutorials wheel export outputs docs bench
+.PHONY: demo test test-long quick core-alone lock lint exports pytest cuda mps bounds oldest kaggle colab newest uncapped notebooks tutorials wheel export outputs docs bench
 
 demo: $(INSTALLED)
 	python -m fastai_accum
@@ -64,16 +64,21 @@ cuda: $(INSTALLED)
 mps: $(INSTALLED)
 	pytest -rs tests/together/on_device.py --device mps
 
-# The tests at both ends of the ranges in settings.ini, each in an environment of its own.
-bounds: oldest newest
+# The tests at both ends of the ranges in settings.ini, and on what Kaggle and Colab have installed, each in an
+# environment of its own. uv takes each Python from the PATH, or else downloads it.
+bounds: oldest kaggle colab newest
+INTERPRETER = $(VENV)/bin/python
 oldest: EDIT = s/>=/==/g
-newest: EDIT =
 uncapped: EDIT = s/,<[^ ]*//g
-oldest newest uncapped: $(INSTALLED)
+kaggle: INTERPRETER = 3.12
+kaggle: PINS = 'torch==2.10.*' fastai==2.8.7 'fastcore<2'
+colab: INTERPRETER = 3.13
+colab: PINS = 'torch==2.11.*' fastai==2.8.8
+oldest kaggle colab newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
-	uv venv --quiet --clear --python $(VENV)/bin/python $(VENV)/$@
-	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') \
-		--editable . accelerate bitsandbytes datasets hypothesis ipython peft pytest pytest-xdist timm torchdata transformers
+	uv venv --quiet --clear --python $(INTERPRETER) $(VENV)/$@
+	uv pip install --quiet --python $(VENV)/$@ $$(sed -n 's/^requirements = //p' settings.ini | sed -E '$(EDIT)') $(PINS) \
+		--editable . accelerate bitsandbytes datasets hypothesis ipykernel peft pytest pytest-xdist timm torchdata transformers
 	uv pip list --quiet --python $(VENV)/$@ | grep -E '^(torch|fastai|fastcore|transformers|accelerate) '
 	$(VENV)/$@/bin/python -m pytest --quiet --numprocesses $(WORKERS)
 

@@ -29,6 +29,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.nn.utils.rnn import pad_sequence
 
 from .core.accumulate import AccumulateGradients
+from .device_check.report import check_device
 from .measure.meter import measure_memory
 
 # %% ../nbs/demo.ipynb #a6001456
@@ -113,10 +114,15 @@ def _validation_loss(learn: Any) -> float:
 def main(arguments: Sequence[str] | None = None) -> None:
     "Train four ways and print the comparison."
     parser = argparse.ArgumentParser("python -m fastai_accum", description=main.__doc__)
-    parser.add_argument(
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--check", action="store_true", help="instead, test this machine's device, for a bug report")
+    choice.add_argument(
         "--text", type=Path, metavar="FILE", help="UTF-8 text to train on (default: Python's documentation)"
     )
-    path = parser.parse_args(arguments).text
+    options = parser.parse_args(arguments)
+    if options.check:
+        parser.exit(0 if check_device() else 1)
+    path = options.text
     try:
         if path is None:
             text = "\n\n".join(topics.values())

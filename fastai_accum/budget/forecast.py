@@ -28,7 +28,7 @@ from ..batchnorm.window_norms import WindowNorms
 from .loading import cost_in, cost_of_loading, read_within
 from ..core.callback import WindowCallback, running
 from ..core.engine import Engine
-from ..core.loaders import batch_size, for_dry_run
+from ..core.loaders import batch_size, for_dry_run, is_stream
 from ..core.setup import Setup
 from ..loss.stock import DEFAULT_IGNORE_INDEX
 from ..measure.dry_run import DryRun, same_shuffle_afterwards
@@ -40,7 +40,8 @@ from ..model.wrappers import is_fully_sharded
 from ..text.padding import Sequences, count_positions
 from ..utils.attributes import swapped
 from ..utils.devices import training_device
-from ..utils.errors import OverBudget
+from ..utils.errors import OverBudget, may_fail
+from ..utils.fastai_private import worker_loader
 from ..utils.nests import tensors_in
 
 # %% ../../nbs/budget/02_forecast.ipynb #d379058d
@@ -66,13 +67,21 @@ class _SetSize(WindowCallback):
 
 def seeded_batch(learn: Learner, dl: Any, cost: LoadingCost, room: float) -> Any:
     "Return a batch of `dl`, or None if it has none. It is the same in every run of a script."
-    with DryRun(learn, []), same_shuffle_afterwards(dl):
+
+    def first(own: Any) -> Any:
         random.seed(0)
         np.random.seed(0)
         torch.manual_seed(0)
-        own = for_dry_run(learn, dl)
         batches = read_within(iter(own), own, cost, room) if cost.sample_bytes else iter(own)
         return to_device(next(batches, None), training_device(learn))
+
+    with DryRun(learn, []), same_shuffle_afterwards(dl):
+        own = for_dry_run(learn, dl)
+        # Workers take seconds to start where they are spawned. A dataset that needs them fails here, and gets them.
+        if not is_stream(dl) and getattr(worker_loader(own), "num_workers", 0):
+            with may_fail(), swapped(worker_loader(own), num_workers=0):
+                return first(own)
+        return first(own)
 
 # %% ../../nbs/budget/02_forecast.ipynb #0faf6d54
 _FEW = 4

@@ -17,6 +17,7 @@ from fastcore.basics import patch
 
 from .advice import refusal
 from .choices import BudgetPlan, Plan, plan_of, show_plan
+from .failed_fit import release_failed_fit
 from .ladder import Ladder, may_step_in_backward, sets_size, users_callbacks
 from .sizing import Limits, sized_by
 from ..core.callback import WindowCallback, running
@@ -160,5 +161,7 @@ def to_budget(
 ) -> Learner:
     "Add the callbacks that keep every fit within `memory`, and show what they are."
     budget = None if memory is None else read_bytes(memory, training_device(self))
-    WithinBudget(budget, true_or_false("exact", exact))._first_plan(self)
+    callback = WithinBudget(budget, true_or_false("exact", exact))
+    release_failed_fit(self)
+    callback._first_plan(self)
     return self

@@ -12,6 +12,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from fastai.learner import Learner
 from fastai.torch_core import to_device
@@ -106,9 +107,9 @@ def _obstacle_in(learn: Learner) -> str | None:
     return None
 
 
-def refuse_old_torch(cls: type) -> None:
-    if not all(hasattr(cls, name) for name in ("reset_iter_state", "set_reduce_scatter_unused_params")):
-        raise ValueError("A sharded model needs a newer FSDP than this torch has. Upgrade to torch 2.14.")
+def refuse_old_torch() -> None:
+    if torch.__version__ < "2.10":
+        raise ValueError("A sharded model needs a newer FSDP than this torch has. Upgrade to torch 2.10 or later.")
 
 # %% ../../nbs/distributed/05_sharded_fit.ipynb #9e4dddce
 @contextmanager
@@ -122,7 +123,7 @@ def _batches_on_device(engine: Engine) -> Iterator[None]:
 def _if_sharded(learn: Learner) -> Setup:
     if not is_fully_sharded(model := learn.model):
         return Setup()
-    refuse_old_torch(type(model))
+    refuse_old_torch()
     refuse_unsupported(model)
     refuse(learn, "A sharded model", "DistributedTrainer", "GANTrainer", "NonNativeMixedPrecision", "ParallelTrainer")
     refuse(learn, "A sharded model", *["LRFinder"] * (dist.get_world_size() > 1))

@@ -7,11 +7,13 @@ __all__ = ['ShareData']
 
 # %% ../../nbs/distributed/to_sharded.ipynb #f8756fb1
 import os
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -74,14 +76,21 @@ class ShareData(WindowCallback):
     def before_validate(self) -> None:
         self.learn.dl = self._share(self.learn.dl)
 
+# %% ../../nbs/distributed/to_sharded.ipynb #a2812f17
+def _backends(device: torch.device) -> str:
+    "Return the backends of a process group that takes tensors both from `device` and from main memory."
+    return ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in sorted({"cpu", device.type}))
+
 # %% ../../nbs/distributed/to_sharded.ipynb #ce8717e0
 def _join_processes(device: torch.device) -> None:
+    "Start the default process group, unless there is one. A script that no launcher has started is a group of one."
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index or 0)
-    if not dist.is_initialized():
-        backend = ",".join(f"{kind}:{dist.get_default_backend_for_device(kind)}" for kind in {"cpu", device.type})
-        alone: Any = {} if "RANK" in os.environ else {"store": cast(Any, dist).HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group(backend, **alone)
+    if not dist.is_initialized() and "RANK" in os.environ:
+        dist.init_process_group(_backends(device))
+    elif not dist.is_initialized():
+        store = dist.FileStore(os.path.join(tempfile.gettempdir(), f"fastai_accum-{uuid4()}"), 1)
+        dist.init_process_group(_backends(device), store=store, rank=0, world_size=1)
 
 
 def _units(model: nn.Module, blocks: Any) -> list[nn.Module]:
@@ -107,14 +116,17 @@ def _refuse_parameters(model: nn.Module) -> None:
 
 # %% ../../nbs/distributed/to_sharded.ipynb #fd380b3a
 def _shard(learn: Learner, units: list[nn.Module], device: torch.device, offload: bool) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
     model, before = learn.model, list(learn.model.parameters())
     for tensor in [*before, *model.buffers()]:  # a new head has other random weights in each process
         dist.broadcast(first := tensor.detach().cpu().contiguous(), 0, host_group(dist.group.WORLD))
         tensor.detach().copy_(first)
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    # The user's group may have only NCCL, which cannot take offloaded shards to save them or to check for overflow.
+    mesh = DeviceMesh.from_group(
+        dist.new_group(backend=_backends(device)) if offload else dist.group.WORLD, device.type
+    )
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
     for unit in [*units, model]:
         sharded_unit = fully_shard(unit, mesh=mesh, offload_policy=policy)
@@ -138,9 +150,7 @@ def to_sharded(
     offload: bool = False,  # Keep the shards in host memory, and take the optimizer's step there
 ) -> Learner:
     "Shard the model over all the processes that run this script, and give each its share of the data."
-    from torch.distributed.fsdp import FSDPModule  # it takes a second, which plain fits can save
-
-    refuse_old_torch(FSDPModule)
+    refuse_old_torch()
     refuse_unsupported(self.model)
     if find_wrapper(self.model):
         raise unsupported("to_sharded on a DistributedDataParallel")

@@ -31,6 +31,8 @@ from fastai_accum.utils.torch_private import (
     begins_fsdp_backward,
     is_sharded,
     own_call,
+    reducing_unused_parameters,
+    reset_fsdp,
 )
 from ..utils.trials import IN_TRIAL, trial_mode
 
@@ -84,14 +86,12 @@ class Turns:
             model.set_reshard_after_backward(False, recurse=False)
             stack.callback(model.set_reshard_after_backward, True, recurse=False)
             stack.callback(self._reset)  # which also tidies up after an error
-            # Or the processes would have to use the same parameters.
-            model.set_reduce_scatter_unused_params(True)
-            stack.callback(model.set_reduce_scatter_unused_params, False)
+            stack.enter_context(reducing_unused_parameters(model))
             yield
 
     def _reset(self) -> None:
         with suppress(AttributeError):  # FSDP has nothing to reset before its first pass, as in a fit that is skipped
-            self.model.reset_iter_state()
+            reset_fsdp(self.model)
 
     def reshard(self) -> None:
         if self._is_gathered:

@@ -31,6 +31,8 @@ from ..measure.quantised import load_with_scales
 from ..model.wrappers import unwrapped
 from ..utils.attributes import overridden
 from ..utils.classes import is_a
+from ..utils.fastai_private import optimized
+from ..utils.nests import tensors_in
 from ..utils.torch_private import hook_registries
 from ..utils.trials import IN_TRIAL
 
@@ -109,9 +111,14 @@ class KeywordLearner(Learner):
             cast(Any, super())._with_events(*args, **kwargs)
 
     def load(self, *args: Any, **kwargs: Any) -> Any:
+        "Load as fastai does, but also the scales of a quantised model, and the state of one on several devices."
         model = get_model(self.model)
         with overridden(model, load_state_dict=partial(load_with_scales, model)):
-            return cast(Any, super()).load(*args, **kwargs)
+            cast(Any, super()).load(*args, **kwargs)
+        for parameter in optimized(self.opt) if self.dls.device is None else ():
+            for each in filter(Tensor.dim, tensors_in(self.opt.state.get(parameter))):
+                each.data = each.data.to(parameter.device)
+        return self
 
     def per_sample_grads(self, *args: Any, **kwargs: Any) -> Any:
         with self.taking_keywords():
@@ -143,6 +150,18 @@ def _cutting_keywords(learn: Learner) -> Setup:
     )
 
 
+def _device_for(model: nn.Module, train: Any) -> Any:
+    "Return the device to train on, or None for a model that a `device_map` has placed. fastai then leaves it there."
+    if getattr(model, "hf_device_map", None) is None:
+        return getattr(train, "device", None) or default_device()
+    if any(each.is_meta for each in model.parameters()):
+        raise ValueError(
+            "The device_map has offloaded some layers to the CPU or the disk, where they cannot be trained, because "
+            "the model does not fit the GPUs. Load it in half precision or in 4 bits, so that all of it fits."
+        )
+    return None
+
+
 def hf_learner(
     model: nn.Module,  # Takes a batch as keywords, and returns its loss
     train: Any,  # A torch or fastai loader of dictionaries or `BatchEncoding`s
@@ -151,7 +170,7 @@ def hf_learner(
 ) -> Learner:
     "Make a `Learner` from a Hugging Face model and its loaders. `learn.model` is `model` itself."
     dls = _Loaders(pairing(train), pairing([] if valid is None else valid))
-    dls.n_inp, dls.device = 1, getattr(train, "device", None) or default_device()
+    dls.n_inp, dls.device = 1, _device_for(model, train)
     has_own_loss = kwargs.get("loss_func") is None
     options = {"splitter": ByBlocks(model), **kwargs, **({"loss_func": models_own_loss} if has_own_loss else {})}
     maker = getattr(opt_func := kwargs.get("opt_func"), "func", opt_func)

@@ -34,7 +34,7 @@ from ..loss.stock import loss_modules
 from ..model.wrappers import is_fully_sharded, passing_through, refuse_unsupported
 from ..utils.attributes import is_opaque, requiring_grad
 from ..utils.classes import is_a
-from ..utils.devices import autocast_dtype, device_of, leave_autocast, training_device
+from ..utils.devices import autocast_dtype, destination, device_of, leave_autocast
 from fastai_accum.utils.fastai_private import (
     BACKWARD,
     CALL_ONE,
@@ -134,7 +134,7 @@ def _borrowed(learn: Learner, lends_gradients: bool) -> Iterator[list[Tensor]]:
     dense = [each for each in gradients if lends_gradients and each is not None and not each.is_sparse]
     lent = {each for each in dense if not local_part(each).any()}
     if not is_fully_sharded(learn.model):
-        learn.model.to(training_device(learn))
+        learn.model.to(destination(learn))
     device = device_of(learn.model)
     autocast = autocast_dtype(device)
     try:
@@ -180,7 +180,7 @@ def _cancel_training(_: Callback) -> None:
 
 # %% ../../nbs/measure/00_dry_run.ipynb #656ed530
 class _Loaders:
-    def __init__(self, dls: Any, train: Any, device: torch.device) -> None:
+    def __init__(self, dls: Any, train: Any, device: torch.device | None) -> None:
         self._dls, self.train, self.device = dls, train, device
 
     def __getattr__(self, name: str) -> Any:
@@ -232,7 +232,7 @@ class DryRun:
             if isinstance(value, Callback | StageRunner) or name in _REPLACED:
                 del vars(twin)[name]
         twin.cbs, twin.metrics = L(), []
-        twin.dls = _Loaders(learn.dls, for_dry_run(learn, self._dl), training_device(learn))
+        twin.dls = _Loaders(learn.dls, for_dry_run(learn, self._dl), destination(learn))
         if is_opaque(learn.loss_func) and not isinstance(learn.loss_func, partial):
             twin.loss_func = with_own_state(learn.loss_func)
         twin.opt, twin.lr, twin.wd = Optimizer(parameters, []), 0.0, None

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..utils.deferred import Deferred
+from ..utils.devices import has_allocator_like_cudas
 from ..utils.errors import OverBudget, may_fail
 from ..utils.messages import names
 from ..utils.nests import operands
@@ -279,16 +280,16 @@ def note_freed(tensors: Iterable[Tensor]) -> None:
 @contextmanager
 def measure_memory(device: torch.device, in_detail: bool = False, ceiling: float = math.inf) -> Iterator[Usage]:
     "Measure the tensors that the block makes on `device`. Read the result after the block."
-    usage, is_cuda = Usage(ceiling=ceiling), device.type == "cuda"
-    if is_cuda:
-        before, highest = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+    usage, backend = Usage(ceiling=ceiling), torch.get_device_module(device)
+    if has_record := has_allocator_like_cudas(device):
+        before, highest = backend.memory_allocated(device), backend.max_memory_allocated(device)
     try:
         # The compiler skips code under a mode anyway, and torch 2.6 would then skip it for good.
         with torch.compiler.set_stance("force_eager"), _StorageCounter(usage, device, in_detail):
             yield usage
     finally:
         usage.alive.clear()
-        # cuDNN tries its algorithms in whatever room is free, and would make do with less.
+        # If the user has turned `benchmark` on, cuDNN tries its algorithms in all the free room, but needs less.
         has_tried_algorithms = usage.has_convolved and torch.backends.cudnn.benchmark
-        if is_cuda and not has_tried_algorithms and torch.cuda.max_memory_allocated(device) > highest:
-            usage.peak = torch.cuda.max_memory_allocated(device) - before
+        if has_record and not has_tried_algorithms and backend.max_memory_allocated(device) > highest:
+            usage.peak = backend.max_memory_allocated(device) - before

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['WITH_EVENTS', 'SET_DEVICE', 'SPLIT', 'BACKWARD', 'STEP', 'DO_FIT', 'DO_VALIDATION', 'BATCH_LOOP', 'CALL_ONE',
-           'KEPT_ON_CLEAR', 'optimized', 'takes_steps', 'is_dry_run', 'stock', 'split_batch', 'first_epoch', 'save_now',
-           'distributed_trainer', 'worker_loader', 'around']
+           'KEPT_ON_CLEAR', 'optimized', 'takes_steps', 'is_dry_run', 'stock', 'split_batch', 'has_unfinished_batch',
+           'forget_batch', 'first_epoch', 'save_now', 'distributed_trainer', 'worker_loader', 'around']
 
 # %% ../../nbs/utils/04_fastai_private.ipynb #9194eb93
 from collections.abc import Callable
@@ -53,6 +53,17 @@ def split_batch(learn: Any, batch: Any) -> tuple[tuple[Any, ...], tuple[Any, ...
     with swapped(learn, xb=None, yb=None):
         learn._split(learn._set_device(batch))
         return tuple(learn.xb), tuple(learn.yb)
+
+# %% ../../nbs/utils/04_fastai_private.ipynb #fc79ef01
+def has_unfinished_batch(learn: Learner) -> bool:
+    "Return whether `learn` holds a batch, as it does when an error has ended its fit."
+    return vars(learn).get("opt") is not None and any(each is not None for each in vars(learn).get("xb") or ())
+
+# %% ../../nbs/utils/04_fastai_private.ipynb #540dfcae
+def forget_batch(learn: Any) -> None:
+    "Drop the learner's batch, prediction and losses, as the end of a fit does."
+    learn._end_cleanup()
+    learn.loss_grad = None
 
 # %% ../../nbs/utils/04_fastai_private.ipynb #48492659
 def first_epoch(skip: Any) -> float:

@@ -9,15 +9,16 @@ __all__ = ['BatchNorm', 'TorchDispatchMode', 'dispatch_modes', 'tree_leaves', 't
            'DisableTorchFunctionSubclass', 'CALL_OVERRIDE', 'MODULE_MACHINERY', 'add_all', 'subtract_all', 'negated',
            'function_modes', 'graph_number', 'function_of', 'unfolds_patches', 'only_makes_tensors',
            'written_arguments', 'has_own_dispatch', 'named_arguments', 'python_kernel', 'is_transforming', 'version',
-           'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'own_call', 'is_compiled',
-           'wants_one_graph', 'hook_registries', 'has_backward_hook', 'registries', 'all_modules', 'all_parameters',
-           'module_settings', 'is_saved_buffer', 'gradient_hooks', 'gradient_hooks_of', 'accumulator_hooks',
-           'has_step_hooks', 'is_step_counter', 'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges',
-           'saving_hooks', 'saved', 'input_shape', 'result_shape', 'lengths_of', 'spaces_of', 'parameter_spaces',
-           'buffers_of', 'output_hooks']
+           'is_in_place', 'local_part', 'is_sharded', 'fsdp_state', 'begins_fsdp_backward', 'reset_fsdp',
+           'reducing_unused_parameters', 'own_call', 'is_compiled', 'wants_one_graph', 'hook_registries',
+           'has_backward_hook', 'registries', 'all_modules', 'all_parameters', 'module_settings', 'is_saved_buffer',
+           'gradient_hooks', 'gradient_hooks_of', 'accumulator_hooks', 'has_step_hooks', 'is_step_counter',
+           'communication_hooks', 'has_live_workers', 'FunctionMode', 'as_edges', 'saving_hooks', 'saved',
+           'input_shape', 'result_shape', 'lengths_of', 'spaces_of', 'parameter_spaces', 'buffers_of', 'output_hooks']
 
 # %% ../../nbs/utils/01_torch_private.ipynb #53ecd64b
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeAlias, cast
@@ -140,6 +141,51 @@ def begins_fsdp_backward(model: nn.Module, loss: Tensor) -> None:
     "FSDP waits for a gradient at the model's outputs, which a loss on deferred logits goes round."
     if loss.requires_grad:
         loss.register_hook(fsdp_state(model)._pre_backward)
+
+
+def _fsdp_groups(model: nn.Module) -> list[Any]:
+    "Return the groups of parameters that FSDP gathers together, in a torch that has one for each sharded module."
+    states = [fsdp_state(each) for each in model.modules() if hasattr(each, "_get_fsdp_state")]
+    return [each._fsdp_param_group for each in dict.fromkeys(states) if each._fsdp_param_group]
+
+
+def reset_fsdp(model: Any) -> None:
+    "Have FSDP forget a pass that an error has cut short. The torch of Colab and Kaggle has no method for that."
+    if hasattr(model, "reset_iter_state"):
+        return cast(None, model.reset_iter_state())
+    root = fsdp_state(model)
+    idle = type(root._training_state).IDLE
+    root._device_handle.synchronize()
+    for each in [*root._state_ctx.all_states, *_fsdp_groups(model)]:
+        each._training_state = idle
+    for group in _fsdp_groups(model):
+        group.finalize_backward()
+        group.reshard()
+    root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False
+    root._comm_ctx.post_forward_order.clear()
+    root._comm_ctx.all_gather_state = None
+
+
+def _reduce_with_zeros(group: Any, *unused: Any) -> None:
+    for each in group.fsdp_params if group.reduce_grads else ():
+        gathered = getattr(each, "_unsharded_param", None)
+        if gathered is not None and gathered.requires_grad and gathered.grad is None:
+            gathered.grad = torch.zeros_like(gathered)
+    type(group).post_backward(group, *unused)
+
+
+@contextmanager
+def reducing_unused_parameters(model: Any) -> Iterator[None]:
+    "Have FSDP reduce zeros for the parameters that have no gradient, so that each process may use other ones."
+    with ExitStack() as stack:
+        if hasattr(model, "set_reduce_scatter_unused_params"):
+            model.set_reduce_scatter_unused_params(True)
+            stack.callback(model.set_reduce_scatter_unused_params, False)
+        else:
+            for group in _fsdp_groups(model):
+                group.post_backward = partial(_reduce_with_zeros, group)
+                stack.callback(delattr, group, "post_backward")
+        yield
 
 
 def own_call(module: nn.Module) -> Callable[..., Any]:

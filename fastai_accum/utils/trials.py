@@ -80,7 +80,7 @@ def _fixed_draw(name: str, args: Sequence[Any], kwargs: dict[str, Any], drawn: T
     if name in _NORMAL:
         own = args[name == "normal_" :] if name.startswith("normal") else ()
         mean, std = _given(own, kwargs, mean=0, std=1)
-        return mean + std * torch.special.ndtri(spread)
+        return mean + std * 2**0.5 * torch.erfinv(2 * spread - 1)  # `ndtri` would do, but MPS lacks it
     bounds = [each for each in (kwargs.get("low"), *args, kwargs.get("high")) if isinstance(each, int)]
     low, high = [0, *bounds][-2:]
     return (low + (high - low) * spread).floor()

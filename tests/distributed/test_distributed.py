@@ -8,19 +8,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.nn.functional as F
 from accelerate import DistributedType
 from fastai.distributed import DistributedTrainer
 from support import classes, learner, mlp
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from wording import refuses
 
 from fastai_accum import AccumulateGradients
 
 PYTEST = ["-m", "pytest", "-qx", "-p", "no:cacheprovider"]
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {}"
-CAN_SHARD = hasattr(FSDPModule, "reset_iter_state")
+CAN_SHARD = torch.__version__ >= "2.10"
 
 
 @pytest.fixture
@@ -47,6 +47,13 @@ def accelerate_launch():
 @pytest.mark.slow
 def test_two_processes_under_accelerate_launch(launch):
     launch(accelerate_launch(), 2, ["process", "shard"] if CAN_SHARD else ["process"])
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.skipif(not CAN_SHARD, reason="sharding needs a newer torch")
+def test_offloading_with_a_group_that_is_only_for_gpus(launch):
+    launch(TORCHRUN.format(2), 2, ["gpu_group"])
 
 
 @pytest.mark.slow

@@ -55,7 +55,6 @@ from fastai_accum import (
 from fastai_accum.measure import meter
 from fastai_accum.model import in_place
 from fastai_accum.utils.devices import total_memory
-from fastai_accum.utils.torch_private import backward_pass_id
 from fastai_accum.utils.trials import IN_TRIAL
 
 CLOSE = 1e-4  # float32 against float64, over several updates
@@ -91,14 +90,6 @@ def _in_true_float32(device, monkeypatch):
     monkeypatch.setattr(defaults, "use_cuda", None)  # or fastai moves every batch to the CPU
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def _no_ceiling_in_the_stand_ins_backward_pass(device, monkeypatch):
-    "An error there would abort the process."
-    if device.type == "standin":
-        allow = meter._StorageCounter._allow
-        monkeypatch.setattr(meter._StorageCounter, "_allow", lambda *args: backward_pass_id() < 0 and allow(*args))
 
 
 @pytest.fixture

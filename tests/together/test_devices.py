@@ -25,10 +25,10 @@ from fastai_accum.utils.devices import training_device
 @pytest.mark.skipif(not hasattr(torch._C, "_acc"), reason="this torch has no Python backend for a device")
 def test_on_the_stand_in(request):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-    tests = Path(__file__).parent / "on_device.py"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "--device", "standin"]
+    tests = [Path(__file__).parent / name for name in ("on_device.py", "on_stand_in.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "--device", "standin"]
     command += ["--long"] * request.config.getoption("--long")
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1800)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
 
 
