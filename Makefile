@@ -4,7 +4,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 INSTALLED := $(VENV)/.installed
 LOCK := requirements-dev.txt
 WORKERS ?= auto
-FEATURES := batchnorm budget checkpointing diagnose distributed growth hugging_face logits rotation runs sequences stepping text
+FEATURES := batchnorm budget checkpointing device_check diagnose distributed growth hugging_face logits rotation runs sequences stepping text
 
 .PHONY: demo test test-long quick core-alone lock lint exports pytest cuda mps bounds oldest kaggle colab newest uncapped notebooks tutorials wheel export outputs docs bench
 

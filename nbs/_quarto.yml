@@ -61,6 +61,7 @@ website:
               - auto: "batchnorm/[0-9]*.ipynb"
               - auto: "budget/[0-9]*.ipynb"
               - auto: "checkpointing/[0-9]*.ipynb"
+              - auto: "device_check/[0-9]*.ipynb"
               - auto: "diagnose/[0-9]*.ipynb"
               - auto: "distributed/[0-9]*.ipynb"
               - auto: "growth/[0-9]*.ipynb"

@@ -200,7 +200,7 @@ def spread(model):
         lambda learn: learn.add_cbs([MicroBatch(2), ChunkOutputLayer(), CheckpointActivations()]),
         lambda learn: learn.add_cbs([MicroBatch(1, whole_loss=True), GradientNoiseScale(), Resumable("run", 1)]),
         lambda learn: learn.add_cb(MicroBatch(2, pad_idx=0)).to_fp16(init_scale=256.0),
-        lambda learn: learn.to_budget(learn.memory_report(forecasts=False).peak * 2 // 3),
+        lambda learn: learn.add_cb(MicroBatch(2)).to_budget(),
     ],
 )
 def test_a_model_with_a_device_map_stays_where_it_is(prepare):
