@@ -4,7 +4,7 @@
   batches of 16, so that both places lie in one reading of the data; 15 rounds. Python's start and the imports are
   left out: they take seconds, and are the same for both. What grows is the recorder's list of losses, and the indices
   that a torch sampler gives up one by one.
-- The checkpoint is of distilgpt2 with a LoRA adapter of rank 8, under Adam.
+- The saved run is of distilgpt2 with a LoRA adapter of rank 8, under Adam.
 - The cost between saves is the median time of an update of a small CNN on 28×28 images, in batches of 64. Fits of 30
   updates with and without `Resumable` take turns; 21 rounds. That is too noisy to show a hundredth, so the time that is
   added is also taken on a model of six weights, and given as a share of the CNN's update. Alone, `Resumable` also
@@ -119,6 +119,6 @@ def run() -> list[str]:
     ]
     return [
         table(["time to resume", "at update 100", "at update 10,000", "ratio"], times),
-        table(["model", "adapter and optimizer state", "checkpoint", "ratio"], [size]),
+        table(["model", "adapter and optimizer state", "saved run", "ratio"], [size]),
         table(["`Resumable` between saves", "time of an update, over that without it", "added", "as a share"], costs),
     ]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 from common import DEVICE
+from summary import summary
 
 from fastai_accum.utils.messages import plural
 
@@ -51,12 +52,17 @@ title: Benchmarks
 description: Every current figure, with its method
 ---
 
+{summary}
+
+Each question links to its section, which gives the method, the spread and the hardware.
+
 `make bench` writes this page, and `make bench ONLY=name` one section of it. On a CPU two sections run at a time, each
 on one thread.{whole_run}
 
 Timed runs take turns in one process; a ratio is the median over the rounds, with the range in brackets unless a section
 says otherwise. Memory is the peak of the tensors made during a run, so it leaves out the weights and the dataset.
-Only the sections that name torch's profiler measure the scratch space inside a CPU's kernels.
+Only the sections that name torch's profiler measure the scratch space inside a CPU's kernels. A *window* is the large
+batch: the samples of one update. *Checkpoints* are activation checkpoints.
 """
 
 
@@ -86,9 +92,12 @@ def section(name: str) -> str:
 
 
 def write(new: list[str], whole_run: str = "") -> None:
-    old = re.split(r"\n(?=## )", PAGE.read_text(encoding="utf-8"))[1:] if PAGE.exists() else []
+    old = re.split(r"\n(?=## )", PAGE.read_text(encoding="utf-8"))[1:]
     sections = {key: part for part in old + new for key in re.findall(r"Measured by `benchmarks/(\w+)\.py`", part)}
-    parts = [INTRODUCTION.format(whole_run=whole_run), *(sections[key] for key in BENCHMARKS if key in sections)]
+    parts = [
+        INTRODUCTION.format(summary=summary(sections), whole_run=whole_run),
+        *map(sections.__getitem__, BENCHMARKS),
+    ]
     PAGE.write_text("\n".join(parts), encoding="utf-8")
 
 
