@@ -26,7 +26,7 @@ class MicroBatch(WindowCallback):
 
     _sets_update = True
     _conflicts = ("TensorBoardProjectorCallback",)
-    # For exports that lack them:
+    # Defaults for learners that were exported before these attributes existed.
     _n_tokens: int | None = None
     _modules: Any = None
     _rescale: Rescale = "auto"
@@ -89,6 +89,7 @@ class MicroBatch(WindowCallback):
         )
 
     def _resized(self, size: int) -> "MicroBatch":
+        "Return a `MicroBatch` of another `size`, with the same `modules`, `rescale`, `split` and `exact`."
         modules = "auto" if self._modules is None else self._modules
         return MicroBatch(size, modules=modules, rescale=self._rescale, split=self._split, exact=self._exact)
 
