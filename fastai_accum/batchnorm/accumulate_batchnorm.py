@@ -23,11 +23,11 @@ from ..core.engine import Engine
 from ..core.setup import Setup
 from ..model.norms import batchnorm_layers
 from ..model.wrappers import unwrapped
-from ..utils.messages import whole_number
+from ..utils.messages import true_or_false, whole_number
 from ..utils.torch_private import BatchNorm
 
 # %% ../../nbs/batchnorm/accumulate_batchnorm.ipynb #628116a7
-_NEW_LAYERS: WeakSet[nn.Module] = WeakSet()  # whose statistics came from a fit with freeze=True
+_NEW_LAYERS: WeakSet[nn.Module] = WeakSet()  # not pretrained: a fit with freeze=True has trained their statistics
 
 # %% ../../nbs/batchnorm/accumulate_batchnorm.ipynb #9808271a
 class AccumulateBatchNorm(WindowCallback):
@@ -36,26 +36,24 @@ class AccumulateBatchNorm(WindowCallback):
     _conflicts = ("ParallelTrainer",)
     _needs_whole_model = "its layers take passes of their own. Freeze them with BnFreeze, or use distrib_ctx."
     _needs_whole_gradient = "its layers learn from the backward pass. Freeze them with BnFreeze, or leave one out."
-    _freeze = False  # for exports that lack it
-    _new_layers: tuple[nn.Module, ...] = ()  # an export takes these along
+    _freeze = False  # a default for older exports, which lack this attribute
+    _new_layers: tuple[nn.Module, ...] = ()  # this model's share of `_NEW_LAYERS`, so that an export remembers them
 
     def __init__(
         self,
         exact: bool = False,  # Find the large batch's statistics exactly, instead of estimating them in one pass
         *,
-        tol: float | None = None,  # They count as found once a pass changes them by less; None is 1e-5 in float32
-        max_passes: int | None = None,  # Stop here anyway, with a warning
+        tol: float | None = None,  # Stop once a pass changes the statistics by less; None is 1e-5 in float32
+        max_passes: int | None = None,  # Stop after so many passes even if they still change, with a warning
         freeze: bool = False,  # Layers that came with trained statistics keep them, and normalise with them
     ) -> None:
         if not isinstance(exact, bool):
             raise ValueError(f"exact must be True or False, not {exact!r}. Give the batch size to AccumulateGradients.")
-        if not isinstance(freeze, bool):
-            raise ValueError(f"freeze must be True or False, not {freeze!r}.")
         if not exact and (tol, max_passes) != (None, None):
             raise ValueError("tol and max_passes apply only to exact=True. Add that, or leave them out.")
         if tol is not None and not (isinstance(tol, int | float) and 0 < tol < math.inf):
             raise ValueError(f"tol must be a number above 0, not {tol!r}.")
-        self._exact, self._tol, self._freeze = exact, tol, freeze
+        self._exact, self._tol, self._freeze = exact, tol, true_or_false("freeze", freeze)
         self._max_passes = None if max_passes is None else whole_number("max_passes", max_passes)
         self.passes: list[int] = []  # With `exact=True`, the passes that each update of the latest fit took
 
@@ -70,6 +68,8 @@ class AccumulateBatchNorm(WindowCallback):
 
     @contextmanager
     def _freezing(self, engine: Engine) -> Iterator[None]:
+        "Freeze the statistics of the pretrained layers within the block. A resumed fit freezes the same layers."
+
         def layers() -> dict[str, BatchNorm]:
             return batchnorm_layers(unwrapped(engine.learn.model))
 
