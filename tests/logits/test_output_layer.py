@@ -255,6 +255,16 @@ def test_a_layer_that_is_not_called_is_named_and_the_advice_works():
     assert error(*trained_pair(model, text(), flat, [ChunkOutputLayer("head")], 16), model) < EXACT
 
 
+def test_a_model_that_is_compiled_in_place_is_told_so():
+    torch.compiler.reset()
+    model, data = Words(), text()
+    ours, reference = (learner(model, data, 16, flat, cbs) for cbs in ([ChunkOutputLayer()], []))
+    ours.model.compile(backend="eager")
+    _, (message,) = said(ours.fit, 1, 0.1)
+    reference.fit(1, 0.1)
+    assert error(ours, reference, model) < EXACT and "model.compile()" in message and "layer=" not in message
+
+
 @pytest.mark.parametrize("layer", ["body", "nothing", ["head", "body.0"]])
 def test_a_wrong_layer_is_refused(layer):
     with refuses("no output layer"):
