@@ -299,7 +299,7 @@ class Engine:
             kept = {name: getattr(router, name) for name in ("cut", "has_users_code", "is_watched", "why_summed")}
             with ExitStack() as stack:
                 stack.enter_context(swapped(self.events, before={}, after={}, within={}))
-                stack.enter_context(swapped(router, is_settled=False, _answer=None, **kept))
+                stack.enter_context(swapped(router, is_settled=False, is_spare=False, _answer=None, **kept))
                 stack.enter_context(swapped(self.splitter, is_paused=False, samples=0))
                 stack.enter_context(unrecorded(feeds_loss=False))
                 if not self.is_fit:
