@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count, groupby
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -65,18 +66,64 @@ def _name_of(path: Path) -> Name | None:
     name = found and Name(int(found[1]), int(found[2] or _END))
     return name if name and str(name) == path.stem else None
 
-# %% ../../nbs/runs/07_folder.ipynb #e02c4a19
-def _write_whole(value: dict[str, Any], path: Path) -> None:
-    draft = path.with_suffix(".draft")
+# %% ../../nbs/runs/07_folder.ipynb #2bc7088b
+_DELETED, _REPLACED = ".being-deleted", ".being-replaced"
+
+
+def _empty(file: Path) -> None:
+    "Truncate `file` to 0 bytes, unless it is a symlink, has another hard link, or is memory-mapped by this process."
+    with suppress(OSError):  # only Linux lists what is mapped, so other systems empty nothing
+        status = file.lstat()
+        is_mapped = b" %d " % status.st_ino in Path("/proc/self/maps").read_bytes()
+        if S_ISREG(status.st_mode) and status.st_nlink <= 1 and not is_mapped:
+            file.write_bytes(b"")
+
+
+def _erase(path: Path) -> None:
+    "Empty and then remove a file, or a folder of files, if the system allows. `_delete` is the safe way to call this."
+    with suppress(OSError):
+        if path.is_dir() and not path.is_symlink():
+            for file in path.iterdir():
+                _empty(file)
+            shutil.rmtree(path)
+        else:
+            _empty(path)
+            path.unlink()
+
+
+def _delete(path: Path) -> None:
+    """Delete a file or a folder, if it exists and the system allows, so that it takes no room in a trash.
+
+    It is renamed before it is emptied, so a kill never leaves an empty file under the name of a good one."""
+    with suppress(OSError):
+        _erase(renamed := path.with_name(path.name + _DELETED))  # an earlier attempt may have left one
+        _erase(path.rename(renamed))
+
+
+def _finish_replacing(old: Path) -> None:
+    "Delete a file that was renamed to make way for a new one, or rename it back if the new one never arrived."
+    with suppress(OSError):
+        if (path := old.with_suffix("")).exists():
+            _delete(old)
+        else:
+            old.replace(path)
+
+# %% ../../nbs/runs/07_folder.ipynb #d727e78e
+def _write_safely(value: dict[str, Any], path: Path) -> None:
+    "Write `value` to `path` in such a way that a kill at any moment leaves the old file or the new one complete."
+    draft, old = path.with_suffix(".draft"), path.with_name(path.name + _REPLACED)
+    _finish_replacing(old)  # Ctrl-C may have cut the last write short
     try:
         with draft.open("wb") as file:
             torch.save({"format": FORMAT, **value}, file)
             file.flush()
             os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            path.replace(old)  # to rename the draft over it would delete it at its full size
         draft.replace(path)
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        _finish_replacing(old)
+        _delete(draft)
 
 # %% ../../nbs/runs/07_folder.ipynb #f06215a0
 def _checksums(folder: Path) -> dict[str, int]:
@@ -184,9 +231,8 @@ class Folder:
         "Keep other scripts out for the block. The system frees the lock of one that was killed."
         with ExitStack() as stack:
             is_taken = False
-            with suppress(
-                OSError, NotImplementedError
-            ):  # a folder that cannot be written is warned of at the first save
+            # If the folder cannot be written, the first save warns of that.
+            with suppress(OSError, NotImplementedError):
                 try:
                     if not self.replicas.rank:
                         self.path.mkdir(parents=True, exist_ok=True)
@@ -198,7 +244,16 @@ class Folder:
                     f"Another script is training in {self.path}, and the two would overwrite each other's checkpoints. "
                     "Stop that one, or give Resumable another name."
                 )
+            if not self.replicas.rank:
+                self._clean_up()
             yield
+
+    def _clean_up(self) -> None:
+        "Finish deleting and replacing the files that a killed script was working on."
+        for path in self.path.glob(f"*{_DELETED}"):
+            _erase(path)
+        for path in self.path.glob(f"*{_REPLACED}"):
+            _finish_replacing(path)
 
     def fits(self) -> dict[int, tuple[dict[str, Any] | None, list[Name]]]:
         "Return each fit's record, if it has one that can be read, and the names of its checkpoints."
@@ -226,7 +281,7 @@ class Folder:
 
     def _write_record(self, fit: int, record: dict[str, Any]) -> None:
         self._set_aside([self._record(fit)])
-        _write_whole(record | {"apart": None}, self._record(fit))
+        _write_safely(record | {"apart": None}, self._record(fit))
 
     def write(self, name: Name, shared: Any, own: Any, record: dict[str, Any]) -> bool:
         "False, with a warning, if it could not be written."
@@ -237,10 +292,10 @@ class Folder:
             if self.replicas.count > 1 or self._mesh is not None:
                 whole["shared"] = _write_apart(shared, apart, self.replicas)
                 self._on_first_process(lambda: whole.update(apart=_checksums(apart)))
-            self._on_first_process(partial(_write_whole, whole, file))
+            self._on_first_process(partial(_write_safely, whole, file))
         except OSError as error:
             if not file.exists():
-                shutil.rmtree(apart, ignore_errors=True)
+                _delete(apart)
             self.warnings.once(
                 f"write of {file}",
                 f"{file} could not be written ({error}). Training goes on, and earlier checkpoints are kept. Check "
@@ -280,11 +335,10 @@ class Folder:
         "Delete these, and what a killed process has left. A file that is held open waits for the next time."
         drafts = [each for each in self.path.glob("fit*.draft") if _name_of(each)]
         for path in {self.path / f"{name}.pt" for name in names}.union(drafts) - self._unread:
-            with suppress(OSError):
-                path.unlink()
+            _delete(path)
         for folder in self.path.glob("fit*.tensors"):
             if _name_of(folder) and not folder.with_suffix(".pt").exists():
-                shutil.rmtree(folder, ignore_errors=True)
+                _delete(folder)
 
     def newest(self, names: list[Name]) -> tuple[Name, dict[str, Any]] | None:
         "Return the newest of these checkpoints that is whole, with its contents."
@@ -305,7 +359,7 @@ class Folder:
     def _read(self, file: Path) -> dict[str, Any] | None:
         found: dict[str, Any] | None = None
         with suppress(*_DAMAGE), zipfile.ZipFile(file) as archive:
-            found = None if archive.testzip() else torch.load(file, map_location="cpu", weights_only=True)
+            found = None if archive.testzip() else torch.load(file, map_location="cpu", weights_only=True, mmap=False)
         if found and found["format"] > FORMAT:
             raise ValueError(f"{file} is from a newer version of fastai_accum. Upgrade to resume from it.")
         if not found or found["apart"] is None:
@@ -327,4 +381,4 @@ class Folder:
         kept, mark = set(map(str, self._names())) - {str(name)}, fingerprint(batch)
         marks = {key: each for key, each in self.next_batches().items() if key in kept}
         with suppress(OSError, RuntimeError):  # a full disk has been warned of
-            _write_whole({"after": marks | {str(name): mark}, "apart": None}, self._notes)
+            _write_safely({"after": marks | {str(name): mark}, "apart": None}, self._notes)

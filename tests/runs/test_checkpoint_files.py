@@ -102,11 +102,11 @@ def test_only_its_own_files_are_deleted(tmp_path):
 
 
 def test_a_file_that_cannot_be_deleted_waits(unbroken, tmp_path, monkeypatch):
-    def unlink(path, **_):
+    def rename(path, _):
         raise PermissionError(errno.EACCES, "another process has it open")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "unlink", unlink)
+        patch.setattr(Path, "rename", rename)
         run(build, three_epochs, tmp_path, stop=10)
     assert len(checkpoints(tmp_path)) == 5
     assert_same(run(build, three_epochs, tmp_path)[0], unbroken)
