@@ -38,7 +38,7 @@ class UpdatesPerEpoch(WindowCallback):
 
     @property
     def _kept(self) -> list[Reader]:
-        "The place in the data, which goes on from fit to fit but into no export."
+        "Return the list that carries the position in the data from fit to fit. It is not exported."
         kept: list[Reader] = vars(self).setdefault("_readers", [])
         return kept
 
@@ -54,6 +54,7 @@ class UpdatesPerEpoch(WindowCallback):
 
 # %% ../../nbs/runs/long_runs.ipynb #9903f97c
 def _read_interval(every: int | str) -> Interval:
+    "Return the `Interval` that `Resumable`'s `every` argument means, or raise if it means none."
     if not isinstance(every, str):
         return Interval(whole_number('every, unless it is a time such as "15min",', every), None)
     seconds = math.nan
@@ -70,14 +71,14 @@ def _read_interval(every: int | str) -> Interval:
 class Resumable(WindowCallback):
     "Save the run as it goes. Run the same script again, and it continues from the last save."
 
-    order, remove_on_fetch = UpdatesPerEpoch.order + 1, True  # so its epochs take the place of those
+    order, remove_on_fetch = UpdatesPerEpoch.order + 1, True  # later, so that its `Epochs` class is the one used
     _conflicts = ("GANTrainer", "NonNativeMixedPrecision")
 
     def __init__(
         self,
-        name: str,  # Of the run's folder, in `learn.path / learn.model_dir`
+        name: str,  # Name of the run's folder, in `learn.path / learn.model_dir`
         every: int | str = 500,  # Updates between saves, or a time such as "15min"
-        keep: int = 2,  # Checkpoints to keep, besides each fit's last and the last before a divergence
+        keep: int = 2,  # Saves to keep, besides each fit's last and the last before a divergence
     ) -> None:
         if not isinstance(name, str | os.PathLike) or not Path(name).name:
             raise ValueError(f'name must be the name of a folder, such as "run", not {name!r}.')
@@ -102,6 +103,6 @@ class Resumable(WindowCallback):
     def after_validate(self) -> None:
         engine = engine_of(self.learn)
         if engine and isinstance(engine.epochs, SavedEpochs) and "reader" in vars(engine.epochs):
-            engine.epochs.is_validated = engine.epochs.is_over  # or a callback has validated in the middle of it
+            engine.epochs.is_validated = engine.epochs.is_over  # a callback may also validate in mid-epoch
 
     after_cancel_epoch = after_validate

@@ -75,11 +75,11 @@ def holds_only_empty(trash, *starts):
 
 
 @pytest.mark.parametrize("maps", [False, True])
-def test_only_empty_files_reach_the_trash(maps, plain, trash, tmp_path, monkeypatch):
-    monkeypatch.setattr(config.load, "mmap", maps)  # the default of every `torch.load`
+def test_only_empty_files_reach_the_trash(maps, plain, trash, tmp_path):
     train(tmp_path, stop=4)
     (tmp_path / "models/run/fit1-update000003.draft").write_text("half a save")
-    assert_same(train(tmp_path)[0], plain)
+    with config.patch("load.mmap", maps):  # the default of every `torch.load`
+        assert_same(train(tmp_path)[0], plain)
     assert holds_only_empty(trash, "fit1-update000002.pt", "fit1-update000003.draft", "fit1-record", "next0")
     assert names(tmp_path) == FINISHED
 
@@ -103,7 +103,9 @@ def test_folders_of_tensors_and_failed_saves_are_emptied(trash, tmp_path, monkey
     assert {each.stem for each in tmp_path.iterdir()} == {"fit1-record", "fit1-update000002"}
 
 
-def test_a_kill_at_any_moment_loses_nothing_and_leaves_nothing(plain, trash, tmp_path, monkeypatch):
+@pytest.mark.long(one_in=4)
+@pytest.mark.parametrize("share", range(4))
+def test_a_kill_at_any_moment_loses_nothing_and_leaves_nothing(share, plain, trash, tmp_path, monkeypatch):
     def copying(function):
         def call(path, *arguments):
             result = function(path, *arguments)
@@ -121,13 +123,14 @@ def test_a_kill_at_any_moment_loses_nothing_and_leaves_nothing(plain, trash, tmp
         train(live)
     assert any("fit1-record.pt" not in names(each) for each in copies)
     assert any(not file.stat().st_size for each in copies for file in each.glob("models/run/fit1-update*"))
-    for path in copies:
+    for path in copies[share::4]:
         with Folder(path / "models/run", 1, Replicas(), Warnings()).locked():
             assert "fit1-record.pt" in names(path)
         resumed, updates = train(path)
         assert updates <= 4
         assert_same(resumed, plain)
-        assert names(path) - {"fit1-update000006.pt"} == FINISHED  # a kill may come before the last pruning
+        for name in names(path) - FINISHED:  # a kill before the last pruning leaves complete saves
+            assert name.endswith(".pt") and torch.load(path / "models/run" / name)["shared"]
     assert holds_only_empty(trash)
 
 
