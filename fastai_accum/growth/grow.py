@@ -34,7 +34,8 @@ from ..utils.messages import plural, whole_number
 
 # %% ../../nbs/growth/grow.ipynb #660889ee
 def _report_idle(engine: Engine, old_modules: set[nn.Module]) -> None:
-    "Warn if the model does not call all the blocks of a list that has grown. It may go by a number in its settings."
+    """Warn if a `ModuleList` has grown but the model does not call all of its blocks. That happens when a model takes
+    the number of blocks from its configuration."""
     model, idle = engine.learn.model, []
     lists = [each for each in old_modules if isinstance(each, nn.ModuleList) and not old_modules.issuperset(each)]
     blocks = {each for own in lists for each in own if type(each).forward is not nn.Module.forward}
@@ -53,12 +54,12 @@ def _report_idle(engine: Engine, old_modules: set[nn.Module]) -> None:
 class GrowNetwork(WindowCallback):
     "Call `grow` on the model between two updates, then train only what is new for a while."
 
-    order = -5  # it grows before layers are drawn for rotation, and judges a plateau before the epoch is saved
+    order = -5  # grow before RotateLayers picks its layers, and look for a plateau before the epoch is saved
     _conflicts = ("NonNativeMixedPrecision",)
     _stateattrs = ("_bookmark", "_counts", "_latest")
     _update_settings = ("_due", "_warmup")
     _needs_whole_model = "FSDP cannot take in new layers. Grow the model first, and shard it then."
-    _bookmark: Bookmark | None = None  # of a fit that is watching for a plateau
+    _bookmark: Bookmark | None = None  # set only during a fit that waits for a plateau
 
     def __init__(
         self,
@@ -89,7 +90,8 @@ class GrowNetwork(WindowCallback):
         self.grown_at: list[int] = []  # The updates, counted over all fits, after which the model grew
 
     def _follow_model(self) -> None:
-        "Count afresh for a learner with another model. The count for each earlier model is kept."
+        """Switch to the count of updates and growths that belongs to the learner's model. A callback that is reused
+        with another learner and another model starts from zero, and keeps the earlier model's count."""
         model, (learn, latest) = unwrapped(self.learn.model), vars(self).get("_latest") or (noop, noop)
         counts = vars(self).setdefault("_counts", WeakKeyDictionary())
         if latest is not noop and learn() is not self.learn and latest() not in set(model.modules()):
@@ -100,12 +102,12 @@ class GrowNetwork(WindowCallback):
         self._latest = weakref.ref(self.learn), weakref.ref(model)
 
     def _to_come(self) -> list[float]:
-        "Return the updates after which the model is still to grow. For a plateau that is not known, and is infinite."
+        "Return the update counts at which the model is still to grow. A growth on a plateau is listed as infinity."
         self._follow_model()
         return [math.inf] * (self._times - len(self.grown_at)) if self._on_plateau else [*self._due]
 
     def _has_grown(self) -> None:
-        "Take note that the next growth has been made."
+        "Record that the next growth has been made."
         self._updates = max([self._updates, *self._due[:1]])
         self._due, self.grown_at = self._due[1:], [*self.grown_at, self._updates]
         self._latest = weakref.ref(self.learn), weakref.ref(unwrapped(self.learn.model))
@@ -119,6 +121,7 @@ class GrowNetwork(WindowCallback):
 
     @contextmanager
     def _growing(self, engine: Engine) -> Iterator[Listener]:
+        "Yield a listener for one fit, which grows the model when that is due and runs the warm-up."
         warm_up: WarmUp | None = None
 
         def end_warm_up() -> None:
@@ -155,7 +158,7 @@ class GrowNetwork(WindowCallback):
                 "is_due": self._on_plateau and bool(self._due),
             }
 
-        if not gan_trainer(self.learn):  # whose frozen half is not the user's choice
+        if not gan_trainer(self.learn):  # in a GAN the trainer does the freezing, not the user
             engine.freezer.stop_frozen_from_drifting()
         self._best, self._stalled, self._bookmark = math.inf, 0, engine.bookmark if self._on_plateau else None
         if state := engine.bookmark.keep("growth", describe):
@@ -176,6 +179,7 @@ class GrowNetwork(WindowCallback):
             )
 
     def _resume(self, engine: Engine, state: dict[str, Any]) -> WarmUp | None:
+        "Restore the counts from a saved `state`, and return the warm-up that was running then, if any."
         self._updates, self.grown_at = state["updates"], list(state["grown_at"])
         if self._on_plateau:
             self._best, self._stalled, self._due = state["best"], state["stalled"], [self._updates] * state["is_due"]
@@ -184,7 +188,8 @@ class GrowNetwork(WindowCallback):
         return WarmUp.resumed(self.learn, engine.freezer, state["warm_up"]) if state["warm_up"] else None
 
     def _skip_to(self, engine: Engine) -> None:
-        "Without a bookmark, the model is taken to have grown as often as was due."
+        """Count the updates that `start_epoch` skips, for a fit with no saved state to resume from. The model is
+        assumed to have had every growth that was due in them."""
         if self._updates >= (skipped := engine.skipped_updates()):
             return
         while self._due and self._due[0] < skipped:
@@ -201,6 +206,7 @@ class GrowNetwork(WindowCallback):
         grow_model(self.learn, [self._grow])
 
     def _grow_now(self, engine: Engine) -> WarmUp | None:
+        "Grow the model during a fit, and return its warm-up if there is to be one."
         learn = self.learn
         old_modules = set(learn.model.modules())
         with engine.freezer.released(), engine.changing_model(self):
@@ -210,7 +216,7 @@ class GrowNetwork(WindowCallback):
         self._has_grown()
         self._best = math.inf
         for saver in learn.cbs:
-            # Its best model so far no longer fits, and it loads that when the fit ends.
+            # SaveModelCallback loads its best model when the fit ends, and one from before the growth would not load.
             if isinstance(saver, SaveModelCallback) and not (saver.every_epoch or saver.at_end):
                 saver.best = math.inf if saver.comp(0, 1) else -math.inf
                 save_now(saver)
