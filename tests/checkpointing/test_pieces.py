@@ -189,6 +189,29 @@ def test_fastais_u_net():
     assert any("layers.11 to" in each for each in in_pieces(model, randn(2, 3, 70, 70)))
 
 
+class VolumeUNet(nn.Module):
+    "A 3D U-Net of two levels, whose `forward` does the pooling and the skip connection itself."
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.bottom, self.up = (
+            nn.Sequential(nn.Conv3d(inputs, 4, 3, padding=1), nn.ReLU(), nn.Conv3d(4, 4, 3, padding=1), nn.ReLU())
+            for inputs in (1, 4, 8)
+        )
+        self.classes = nn.Conv3d(4, 2, 1)
+
+    def forward(self, x):
+        skip = self.down(x)
+        enlarged = F.interpolate(self.bottom(F.max_pool3d(skip, 2)), scale_factor=2)
+        return self.classes(self.up(torch.cat([enlarged, skip], 1)))
+
+
+def test_a_3d_u_net_goes_in_strips_as_a_whole():
+    torch.manual_seed(0)
+    x, y = randn(2, 1, 96, 4, 4), torch.randint(2, (2, 96, 4, 4))
+    assert in_pieces(VolumeUNet(), x, loss=F.cross_entropy, y=y) == ("the whole model",)
+
+
 def llama(depth=2):
     sizes = {"vocab_size": 1000, "hidden_size": 16, "intermediate_size": 256, "num_attention_heads": 2}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=depth, use_cache=False, **sizes))
