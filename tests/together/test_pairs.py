@@ -1,9 +1,10 @@
-"""Keeps the manual's tables true: each pair of callbacks gives the reference's weights, or is refused as they say."""
+"""The pairs of callbacks that the manual lists are refused, and all others give the reference's weights."""
 
 import ast
 import importlib
 import re
 import sys
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
@@ -31,27 +32,29 @@ PAGE = Path(__file__).parents[2] / "nbs" / "compatibility.md"
 WINDOW = 16
 
 
-def read_table(heading):
-    "Whether it works, by the name of a row's callback and of a column's."
-    section = PAGE.read_text(encoding="utf-8").split(f"## {heading}\n")[1].split("\n## ")[0]
-    header, _, *rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
-    columns = [list(OURS)[int(number) - 1] for number in header[1:]]
-    return {
-        (name, column): {"✓": True, "✗": False}[cell.strip()]
-        for names, *cells in rows
-        for name in re.findall(r"`(\w+)`", names)
-        for column, cell in zip(columns, cells, strict=True)
-        if cell.strip()
-    }
+def callbacks_in(cell):
+    "Return the callbacks that a cell of the manual's table stands for."
+    named = set(re.findall(r"`([A-Z]\w+)`", cell))
+    return set(OURS) - named if cell.strip().startswith("all of ours except") else named
 
 
-OUR_PAIRS, THEIR_PAIRS = read_table("With each other"), read_table("With fastai's callbacks")
+def refused_pairs():
+    "Return the pairs that the manual lists, each as a set of two names."
+    section = PAGE.read_text(encoding="utf-8").split("## What does not combine\n")[1].split("\n## ")[0]
+    _, _, *rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("|")]
+    return {frozenset(pair) for these, those, _ in rows for pair in product(callbacks_in(these), callbacks_in(those))}
 
 
-def test_the_tables_cover_every_callback():
-    exported = {name for name in fastai_accum.__all__ if hasattr(getattr(fastai_accum, name), "run_train")}
-    assert exported == set(OURS) and list(dict.fromkeys(name for name, _ in OUR_PAIRS)) == list(OURS)[1:]
-    assert len({frozenset(pair) for pair in OUR_PAIRS}) == len(OURS) * (len(OURS) - 1) // 2
+REFUSED = refused_pairs()
+OUR_PAIRS = [(first, second) for index, first in enumerate(OURS) for second in list(OURS)[:index]]
+
+
+def combine(first, second):
+    return {first, second} not in REFUSED
+
+
+def fastais_callbacks():
+    "Return the names of all the callbacks in fastai's source."
     sources = [path.read_text(encoding="utf-8") for path in Path(fastai.__file__).parent.rglob("*.py")]
     classes = [
         node
@@ -63,7 +66,7 @@ def test_the_tables_cover_every_callback():
     shipped = {"Callback"}
     for _ in range(4):  # generations
         shipped |= {node.name for node in classes if shipped & set(map(ast.unparse, node.bases))}
-    assert set(THEIR_PAIRS) == {(name, ours) for name in shipped - {"Callback"} for ours in OURS}
+    return shipped - {"Callback"}
 
 
 def fit(learn):
@@ -86,7 +89,7 @@ def check(works, ours, make_reference, start, tolerance=EXACT, fit=fit):
 def test_with_each_other(first, second):
     case = Case([first, second])
     ours = learner(case.model, case.data, WINDOW // case.batches_per_window, F.mse_loss, case.callbacks(WINDOW))
-    works = OUR_PAIRS[first, second]
+    works = combine(first, second)
     check(
         works,
         ours,
@@ -190,7 +193,7 @@ def fit_then_predict(learn):
 @pytest.mark.filterwarnings("ignore:ChunkOutputLayer saves no memory, because std")  # from ActivationStats
 def test_with_fastai(name, ours_name):
     case = Case([ours_name], torch.float32 if name in IN_FLOAT32 else torch.float64)
-    case.model.is_recurrent, works = name.startswith("RNN"), THEIR_PAIRS[name, ours_name]
+    case.model.is_recurrent, works = name.startswith("RNN"), combine(name, ours_name)
 
     def make(model, data, bs, cbs):
         for regulariser in cbs:
@@ -255,8 +258,13 @@ def test_with_a_gan(name, ours_name):
     ours = make(WINDOW // case.batches_per_window, [fastai_accum.GrowNetwork(add_block, 0)] if grows else cbs)
     if grows:  # the reference has the block from the start
         add_block(start)
-    check(THEIR_PAIRS[name, ours_name], ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
+    check(combine(name, ours_name), ours, lambda: make(WINDOW, []), start, fit=lambda learn: learn.fit(2, 0.02))
 
 
-def test_every_row_is_tested():
-    assert {name for name, _ in THEIR_PAIRS} == {*THEIRS, *GANS, "DistributedTrainer"}  # that one on real processes
+def test_every_callback_and_every_listed_pair_is_tested():
+    exported = {name for name in fastai_accum.__all__ if hasattr(getattr(fastai_accum, name), "run_train")}
+    tested = {*THEIRS, *GANS, "DistributedTrainer"}
+    assert exported == set(OURS) and fastais_callbacks() == tested
+    assert REFUSED.issubset(map(frozenset, [*OUR_PAIRS, *product(tested, OURS)]))
+    # This is what `on_every_process.py` expects, on real processes.
+    assert [name for name in OURS if not combine("DistributedTrainer", name)] == ["StepInBackward"]
