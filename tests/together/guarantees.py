@@ -233,7 +233,7 @@ CASES = {
         lambda pred, y: per_token(pred, y, "sum") / max(len(y), 4)
     ),
 }
-EXACT, STOPS, WRONG = "Exact with both callbacks", "Where the fit stops", "What the test can miss"
+EXACT, STOPS, WRONG = "Exact with both callbacks", "Where the fit stops", "What can go wrong unnoticed"
 SECTIONS = {
     EXACT: "You get the same weights as with the real large batch, and have nothing to add.",
     STOPS: (
@@ -242,11 +242,9 @@ SECTIONS = {
         "be-joined) batches of different widths. In *uneven text*, each batch is padded to its own longest sentence."
     ),
     WRONG: (
-        "Your model is [tested on a few samples](your_code.md#how-your-model-is-tested), which cannot show everything. "
-        "If you know of such a layer, name the parts around it with `MicroBatch(modules=…)`. A loss that never sees "
-        "the large batch is judged by the small ones. If those cannot show what it divides by, give `rescale=f`.\n\n"
-        "[learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact) compares whole batches, and the last "
-        "column shows whether it finds the problem. It looks at two updates, so it would miss one that starts later."
+        "These are the known cases in which something goes wrong and you get no error."
+        "\n\n[learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact) compares whole batches, so it "
+        "finds a wrong update from a model or a loss if that shows in the first two updates. Here are two examples:"
     ),
 }
 LAST_COLUMNS = {STOPS: ["the fix"], WRONG: ["`check_accumulation`"]}
@@ -255,7 +253,8 @@ title: When is the result exact?
 description: You get the large batch's update, or an error that says why not
 ---
 
-By default, a fit makes the large batch's update or stops. *Exact* means that the change in the weights differs from the
+By default, a fit makes the large batch's update or stops, apart from a few unusual cases that
+[can go unnoticed](#what-can-go-wrong-unnoticed). *Exact* means that the change in the weights differs from the
 real large batch's only by rounding: by less than 1e-5 of its size in float32, and 1e-9 in float64. To test your own
 set-up, run [learn.check_accumulation()](guides/debugging.ipynb#is-my-update-exact). `to_budget` uses `MicroBatch`.
 
@@ -263,7 +262,73 @@ Every row below is a test. It trains for an epoch in float64, 2 samples at a tim
 the weights with those of plain fastai at a batch size of 8. RetinaNet, CLIP and Mixtral use float32 in places, so their
 limits are 1e-7, 1e-5 and 1e-5.
 """
-ENDING = """## Different on purpose
+# It goes on from the last table, so its first headings belong to that section.
+ENDING = """### In your model
+
+Your model is [tested on a few samples](your_code.md#how-your-model-is-tested), which cannot show everything. If you
+know of a layer like these, name the parts around it with `MicroBatch(modules=…)`.
+
+- A layer that starts to mix samples later by the same operations as before, such as an expert's capacity limit that
+  only some batches reach.
+- A layer of a large model that mixes samples only in batches several times as large as a micro-batch.
+- A layer that mixes samples only in the backward pass, if comparing gradients would raise the fit's peak memory. That
+  can happen with activation checkpointing, or with a micro-batch of 1.
+- A model that depends on a sample's position or on the batch size, if its batches have no row per sample, as with
+  graphs. There we change one sample and check that the other predictions stay the same, which also needs
+  floating-point inputs.
+
+With [pad_idx](guides/text.ipynb#skip-the-padding), trimming is tested the first time that it is used. Leave it out for
+a model that only later starts to depend on its padding.
+
+[CheckpointActivations](guides/large_models.ipynb#recompute-activations) can miss two more. Give it other modules, or
+leave `pieces` out.
+
+- A part that only sometimes gives another result when it is recomputed. That is checked at calls 1, 2, 4, 8 and so on.
+- With `pieces=`, a part that looks at distant positions only for some values. Each part is tested on two pieces of its
+  first input, and again for a new shape or setting.
+
+### In your loss
+
+These arise only where [the loss cannot have the whole batch](your_code.md#when-the-loss-cannot-have-the-whole-batch),
+so that we see only small ones. Where you can, load the large batch and use `MicroBatch(whole_loss=True)` instead.
+
+- A divisor that changes its form with the size: `max(len(x), 8)` for batches of up to 8, or `len(x) ** 2` for batches
+  of 1. With batches of 1, a constant divisor is also taken for a count if it equals one of the sample's sizes. For
+  these you can say what the loss divides by, with `rescale=f`.
+- A branch in Python on what the batch holds, such as `if (y == 3).any()`.
+- A wrong `rescale=f`, since we take your word for it.
+
+### Under a budget
+
+A fit can take more memory than [its budget](budget/to_budget.ipynb#how-it-keeps-the-budget) where that memory is
+forecast and not watched. The update is still exact.
+
+- The optimizer's step is only forecast. With `StepInBackward`, that includes the backward pass.
+- Loading a batch is measured on two samples and scaled up. The loading itself cannot be stopped.
+- On a CPU, the memory used inside an operation is estimated, with a margin of 2%.
+- Only the first batch of each epoch, and any larger one, is watched if the work has 32 times the room that it needs,
+  if the model is compiled, or if the device is neither a CPU nor CUDA.
+- A sharded model's whole budget is only a forecast.
+
+### When you resume
+
+[Resumable](runs/long_runs.ipynb#what-resumable-saves) does not save state that is in a closure or a global. It also
+misses some changes to your script, so that a finished fit is skipped or an unfinished one resumes. Give the run
+another name after these:
+
+- new code inside a callback, or in a part of the model that only runs in training;
+- new code inside a loss that keeps its name, if it is random, is used with `MixUp`, or gets more than 16 MB of
+  predictions;
+- a few changed samples in a large dataset, which is compared at evenly spaced places;
+- other data behind a stream, or another transform on several processes, if the lists and tables that the dataset holds
+  stay the same.
+
+### When you add classes
+
+If you swap in loaders with another vocabulary and then `widen` the head, the old classes may have moved, and would get
+each other's weights. Use [learn.add_classes](growth/grow.ipynb#add-classes), which matches them by name.
+
+## Different on purpose
 
 You get these only if you ask for them.
 
@@ -283,7 +348,7 @@ You get these only if you ask for them.
 - `LMDataLoader` lays out its text by the batch size, so 8 batches of 4 are not one batch of 32. Use `MicroBatch`.
 
 See also [several GPUs](distributed/to_sharded.ipynb), and [compatibility](compatibility.md) for mixed precision and
-pairs of callbacks.
+the callbacks that do not combine.
 """
 
 
