@@ -111,7 +111,7 @@ docs: $(INSTALLED)
 	PYTHONPATH=tests python tests/together/guarantees.py
 	nbdev-docs
 	nbdev-readme
-	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md)[)#])/](nbs\//g' README.md
+	perl -pi -e 's/\[(`[^`]+`)\]\(\.[^)]*\)/$$1/g; s/\]\((?=[\w\/]+\.(ipynb|md|svg)[)#])/](nbs\//g' README.md
 
 bench: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet --constraint $(LOCK) --editable '.[bench]'
