@@ -26,7 +26,7 @@ def _latest_errors() -> Iterator[BaseException]:
             yield error
             error = error.__context__
 
-
+# %% ../../nbs/budget/07_failed_fit.ipynb #e3dec806
 def _drop_unfinished_batch(learn: Learner) -> None:
     "Drop the batch at which a fit of `learn` has stopped, with its graph and its part of a gradient."
     forget_batch(learn)
@@ -38,7 +38,7 @@ def _drop_unfinished_batch(learn: Learner) -> None:
             if isinstance(hook, Hook):  # a U-Net keeps its activations in these
                 hook.stored = None
 
-
+# %% ../../nbs/budget/07_failed_fit.ipynb #d9729738
 def release_failed_fit(learn: Learner) -> None:
     "Free what an unfinished fit of `learn` holds. After running out of memory, do so for every learner."
     errors, learners = list(_latest_errors()), [learn]

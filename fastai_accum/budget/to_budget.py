@@ -42,7 +42,7 @@ from ..utils.sizes import read_bytes, show_bytes
 
 # %% ../../nbs/budget/to_budget.ipynb #0a8751f7
 def _need_of(learn: Learner) -> Hashable:
-    "Return a value that changes with anything that a plan is made for."
+    "Return a value that changes whenever `learn` changes in a way that needs a new plan."
     users, dl = users_callbacks(learn), learn.dls.train
     is_gan = any(is_a(callback, "GANTrainer") for callback in users)  # it freezes one half or the other
     parameters = [(id(each), each.dtype, is_gan or each.requires_grad) for each in learn.model.parameters()]
@@ -61,7 +61,7 @@ def _refuse_stock_accumulation(learn: Learner) -> None:
 
 # %% ../../nbs/budget/to_budget.ipynb #12735665
 class WithinBudget(WindowCallback):
-    "Keeps the plan of `to_budget`, and makes a new one for a fit that needs something else."
+    "The callback that holds the plan of `to_budget`, and plans again before a fit if the learner has changed."
 
     order = 100  # its sizing takes the place of any other
     _counts_updates, _is_for_budget, _exact = False, True, True
@@ -72,7 +72,9 @@ class WithinBudget(WindowCallback):
         self.plan: BudgetPlan | None = None
 
     def _plan_for(self, learn: Learner, opening: str | None = "") -> Plan | None:
-        "Return the plan for `learn` as it is now. If none fits, raise an error with this `opening`, if one is given."
+        """Return the plan for `learn` as it is now. If none fits, raise an error whose message starts with `opening`,
+        or return None if `opening` is None.
+        """
         plans: dict[Hashable, Plan] = vars(self).setdefault("_plans", {})
         _refuse_stock_accumulation(learn)
         known = plans.get(need := _need_of(learn))
@@ -100,7 +102,7 @@ class WithinBudget(WindowCallback):
             if (choice := ladder.first_that_fits()) is None:
                 raise ValueError(f"The model would outgrow the budget. Once it has grown: {refusal(ladder)}")
             later = plan_of(ladder, choice, self._exact)
-        # A fit can lower the size and add checkpoints by itself. Anything else has to be there from its start.
+        # A fit can lower the size and add activation checkpoints by itself. All else must be there from its start.
         if later.rung._replace(splits=False, checkpoints=False) != plan.rung._replace(splits=False, checkpoints=False):
             return later
         rows = plan.table.rows | {"once grown": f"cbs={later.table.code}, {show_bytes(later.table.peak)}"}
@@ -120,6 +122,7 @@ class WithinBudget(WindowCallback):
             show_plan(self.plan)
 
     def _adopt(self, learn: Learner, plan: Plan) -> None:
+        "Replace the callbacks of any earlier plan with those of `plan`."
         learn.remove_cbs([each for each in learn.cbs if getattr(each, "_is_for_budget", False) and each is not self])
         vars(learn).update({callback.name: callback for callback in learn.cbs})  # one of the user's may share a name
         for callback in plan.callbacks:
