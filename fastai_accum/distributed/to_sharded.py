@@ -39,7 +39,9 @@ from ..utils.replicas import Replicas
 
 # %% ../../nbs/distributed/to_sharded.ipynb #3f6a968b
 class ShareData(WindowCallback):
-    "Has each process read its own share of the loaders, and `save`, `load` and `export` work on whole weights."
+    """A callback that has each process read its own share of the loaders, and has `save`, `load` and `export` work on
+    whole weights.
+    """
 
     order = -20  # ahead of all that look at the loader
 
@@ -106,6 +108,7 @@ def _units(model: nn.Module, blocks: Any) -> list[nn.Module]:
 
 
 def _refuse_parameters(model: nn.Module) -> None:
+    "Raise an error if `model` has a parameter that FSDP cannot shard."
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"{name} has no values yet. Initialise the model before to_sharded.")
@@ -116,6 +119,9 @@ def _refuse_parameters(model: nn.Module) -> None:
 
 # %% ../../nbs/distributed/to_sharded.ipynb #fd380b3a
 def _shard(learn: Learner, units: list[nn.Module], device: torch.device, offload: bool) -> None:
+    """Shard the `units` and then the whole model, starting from the first process's weights, and move the optimizer
+    over to the sharded parameters.
+    """
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
