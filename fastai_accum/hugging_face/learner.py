@@ -38,7 +38,7 @@ from ..utils.trials import IN_TRIAL
 
 # %% ../../nbs/hugging_face/learner.ipynb #3d2e1f5b
 class ReadOutputs(Callback):
-    "Shows the loss function the model's loss, and everything after it the logits."
+    "A callback that gives the model's own loss to the loss function, and leaves the logits in `learn.pred`."
 
     order = -9  # ahead of all that read the prediction
 
@@ -71,7 +71,7 @@ def models_own_loss(pred: dict[str, Any], *_: Any, reduction: str = "mean") -> T
 
 # %% ../../nbs/hugging_face/learner.ipynb #9ae9a75f
 class WeighTokens(WindowCallback):
-    "Has the losses that are shown count each token alike, where the labels are tokens."
+    "A callback that weighs the reported losses by each batch's number of tokens, if the labels are tokens."
 
     def _setup(self, is_fit: bool) -> Setup:
         return Setup(shown_weight=self._tokens)
@@ -131,7 +131,7 @@ class KeywordLearner(Learner):
 
 # %% ../../nbs/hugging_face/learner.ipynb #5d95842d
 def _only_what_is_read(learn: Learner, call: Callable[..., Any], *xb: Any) -> Any:
-    "Leave out the outputs that `ReadOutputs` would drop, so that nothing has to join them."
+    "Call the model, and leave out the outputs that `ReadOutputs` would drop, so that nothing has to join them."
     output, first = call(*xb), cast(Engine, engine_of(learn)).events.handlers("after_pred")[:1]
     if not first or not isinstance(reader := first[0].callback, ReadOutputs):
         return output
