@@ -50,7 +50,7 @@ def _comparison(real: Run, expected: torch.Tensor, batch_size: int) -> Iterator[
         verdict = "FAILED: not exact" if not error(result) <= allowed else "ok" if fits else "FAILED: too much memory"
         yield name, *cells(result), verdict
 
-
+# %% ../../nbs/device_check/02_report.ipynb #afeb877f
 def check_device(batch_size: int | None = None) -> bool:
     "Print the table for fastai's default device, and return whether every row has passed."
     device, has_passed = default_device(), True

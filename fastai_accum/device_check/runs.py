@@ -49,7 +49,7 @@ def _unchanged(learn: Learner) -> Learner:
 
 
 class Result(NamedTuple):
-    "What one way of training has done."
+    "The measurements of one way to train a job."
 
     change: Tensor  # of the weights, on the CPU and in float64
     peak: int  # in bytes, with the weights
@@ -66,6 +66,7 @@ class Run(NamedTuple):
     is_resumed: bool = False
 
     def _learner(self, folder: str, counter: Callback) -> Any:
+        "Return a new learner for a copy of the job's model, which saves in `folder` and has the callback `counter`."
         job, kept = self.job, torch.promote_types(self.dtype, torch.float32)
         inputs = job.inputs.to(kept) if job.inputs.is_floating_point() else job.inputs
         samples = list(zip(inputs, job.targets, strict=True))
