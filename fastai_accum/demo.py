@@ -41,7 +41,7 @@ _PADDING = -100
 
 # %% ../nbs/demo.ipynb #86912d40
 class _ByteModel(nn.Module):
-    "Predicts the next byte from the last eight."
+    "A language model that predicts the next byte from the last eight."
 
     def __init__(self, width: int = 16, context: int = 8, hidden: int = 96) -> None:
         super().__init__()
@@ -60,6 +60,7 @@ def _loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 # %% ../nbs/demo.ipynb #8b16a6db
 def _paragraphs(text: str) -> list[Tensor]:
+    "Return the paragraphs of `text` as tensors of bytes in a fixed random order, or its lines if those are too few."
     for separator in (r"\n\s*\n", r"\n"):
         pieces = [" ".join(piece.split()).encode()[:_MOST_BYTES] for piece in re.split(separator, text)]
         pieces = [piece for piece in pieces if len(piece) > 1]
@@ -96,7 +97,7 @@ def _stop(_: Callback) -> None:
 
 # %% ../nbs/demo.ipynb #7f5d46dc
 def _train(make_learner: Callable[[], Any]) -> tuple[Any, int, Tensor]:
-    "The trained learner, the peak memory and the change in the weights."
+    "Return a trained learner, the peak memory of its first update, and the change in its weights."
     with measure_memory(torch.device("cpu")) as memory:
         make_learner().fit(1, cbs=Callback(after_step=_stop))
     learn = make_learner()
