@@ -18,7 +18,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback, CancelFitException, CancelValidException, TrainEvalCallback
+from fastai.callback.core import Callback, CancelFitException, TrainEvalCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -30,6 +30,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .core.accumulate import AccumulateGradients
 from .device_check.report import check_device
+from .device_check.runs import skip_validation
 from .measure.meter import measure_memory
 
 # %% ../nbs/demo.ipynb #a6001456
@@ -81,15 +82,11 @@ def _learner(paragraphs: list[Tensor], batch_size: int, callbacks: list[Callback
     dls = DataLoaders(*(DataLoader(part, bs=batch_size, create_batch=_collate) for part in parts), device="cpu")
     torch.manual_seed(0)
     # Without the default callbacks: fastai's Recorder cannot smooth a float64 loss.
-    callbacks = [TrainEvalCallback(), Callback(before_validate=_skip_validation), *callbacks]
+    callbacks = [TrainEvalCallback(), Callback(before_validate=skip_validation), *callbacks]
     optimizer = partial(SGD, mom=0.9)
     learn: Any = Learner(dls, _ByteModel().double(), _loss, optimizer, lr=0.2, cbs=callbacks, default_cbs=False)
     with redirect_stdout(io.StringIO()):  # the plan comes after the table
         return learn.to_budget(budget) if budget else learn
-
-# %% ../nbs/demo.ipynb #9ba70745
-def _skip_validation(_: Callback) -> None:
-    raise CancelValidException
 
 # %% ../nbs/demo.ipynb #2baef817
 def _stop(_: Callback) -> None:

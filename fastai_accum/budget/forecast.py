@@ -80,7 +80,7 @@ def seeded_batch(learn: Learner, dl: Any, cost: LoadingCost, room: float) -> Any
     with DryRun(learn, []), same_shuffle_afterwards(dl):
         own = for_dry_run(learn, dl)
         # Workers take seconds to start where they are spawned. A dataset that needs them fails here, and gets them.
-        if not is_stream(dl) and getattr(worker_loader(own), "num_workers", 0):
+        if not is_stream(dl) and hasattr(worker_loader(own), "num_workers"):
             with may_fail(), swapped(worker_loader(own), num_workers=0):
                 return first(own)
         return first(own)

@@ -7,7 +7,7 @@ __all__ = ['Work', 'Engine']
 
 # %% ../../nbs/core/16_engine.ipynb #807ced26
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from itertools import islice
 from typing import Any, TypeAlias, cast
@@ -64,6 +64,8 @@ class Engine:
         self.events, self.processes = Events(learn), setup.processes(self)
         self.is_exact = bool(setup.chunks or self.processes.is_sharded) if setup.exact is None else setup.exact
         self.around_loss = list(setup.around_loss)
+        # It is entered after a budget's meter has started, since torch's modes must end in the reverse order.
+        self.around_passes: Callable[[], AbstractContextManager[None]] = nullcontext
         norms = setup.norms(self) if setup.norms else Norms(self.is_exact)
         self.splitter = Splitter(norms, Sizing(None))
         self.splitter.prefers_parts = self.replicas.count == 1
@@ -337,8 +339,11 @@ class Engine:
         "Do all that comes between `before_batch` and `after_batch`, by handing the learner's batch to the router."
         is_plain = self.setup.exact is None and not self.setup.chunks and self.router.replicas.count == 1
         if is_plain and not self.splitter.sizing.size:  # no callback has asked for anything to be split
-            return WholeLoss(self.router, Batch((), (), 0), is_split=False).run(do_one_batch)
-        self.router.run(self.read_batch(changes, told), do_one_batch)
+            run = WholeLoss(self.router, Batch((), (), 0), is_split=False).run
+        else:
+            run = partial(self.router.run, self.read_batch(changes, told))
+        with self.around_passes():
+            run(do_one_batch)
 
     def _validate_batch(self, do_one_batch: Work, with_events: Callable[[Work], None]) -> None:
         "Run one batch of a validation, from `before_batch` to `after_batch`."

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 import torch
@@ -91,7 +91,7 @@ def _join_processes(device: torch.device) -> None:
     if not dist.is_initialized() and "RANK" in os.environ:
         dist.init_process_group(_backends(device))
     elif not dist.is_initialized():
-        store = dist.FileStore(os.path.join(tempfile.gettempdir(), f"fastai_accum-{uuid4()}"), 1)
+        store = cast(Any, dist).FileStore(os.path.join(tempfile.gettempdir(), f"fastai_accum-{uuid4()}"), 1)
         dist.init_process_group(_backends(device), store=store, rank=0, world_size=1)
 
 
@@ -130,9 +130,8 @@ def _shard(learn: Learner, units: list[nn.Module], device: torch.device, offload
         dist.broadcast(first := tensor.detach().cpu().contiguous(), 0, host_group(dist.group.WORLD))
         tensor.detach().copy_(first)
     # The user's group may have only NCCL, which cannot take offloaded shards to save them or to check for overflow.
-    mesh = DeviceMesh.from_group(
-        dist.new_group(backend=_backends(device)) if offload else dist.group.WORLD, device.type
-    )
+    group: Any = dist.new_group(backend=_backends(device)) if offload else dist.group.WORLD
+    mesh = DeviceMesh.from_group(group, device.type)
     policy = CPUOffloadPolicy(pin_memory=device.type != "cpu") if offload else OffloadPolicy()
     for unit in [*units, model]:
         sharded_unit = fully_shard(unit, mesh=mesh, offload_policy=policy)
@@ -141,9 +140,9 @@ def _shard(learn: Learner, units: list[nn.Module], device: torch.device, offload
         sharded_unit.reshard()
     if learn.opt is not None:  # it keeps its groups, its settings and its state
         sharded, state = dict(zip(before, model.parameters(), strict=True)), learn.opt.state_dict()
-        for group in learn.opt.param_lists:
-            for index, parameter in enumerate(group):
-                group[index] = sharded.get(parameter, parameter)
+        for listed in learn.opt.param_lists:
+            for index, parameter in enumerate(listed):
+                listed[index] = sharded.get(parameter, parameter)
         learn.opt.load_state_dict(state_for_optimizer(optimized(learn.opt), state))
     for old, new in zip(before, model.parameters(), strict=True):
         new.grad = None if old.grad is None else torch.zeros_like(new)  # which fastai's step tells apart

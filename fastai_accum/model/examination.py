@@ -144,10 +144,11 @@ def _gradients_differ(whole: Run, halves: list[Run], axes: Any, allowed: float) 
     ):
         return False
     counts: list[Any] = [each[0] for each in numbers[0][1]] if numbers else [None] * len(halves)
-    weights = [1 if each is None else each / nonzero(sum(counts)) for each in counts]
+    weights = [1 if each is None else float(each / nonzero(sum(counts))) for each in counts]
     found, expected = [], []
     for own, *parts in zip(whole.gradients, *(cast(list[Tensor], each.gradients) for each in halves), strict=False):
-        parts = [part * weight for part, weight in zip(parts, weights, strict=True)]
+        # The weights may lie on several GPUs.
+        own, parts = own.cpu(), [part.cpu() * weight for part, weight in zip(parts, weights, strict=True)]
         is_summed = all(part.shape == own.shape for part in parts)  # as that of a parameter is
         found.append(own.flatten() if is_summed else own.flatten().sort().values)
         expected.append(total(parts).flatten() if is_summed else torch.cat([x.flatten() for x in parts]).sort().values)

@@ -24,7 +24,8 @@ def laid_out_like(parameter: Any, tensor: Any) -> Tensor:
 
         placements = parameter.placements if tensor.shape == parameter.shape else None
         tensor = distribute_tensor(tensor.detach(), parameter.device_mesh, placements, src_data_rank=None).clone()
-    return tensor.to(parameter.device) if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+    is_moved = is_sharded(tensor) or (tensor.ndim and not tensor.is_cpu)  # a model may lie on several GPUs
+    return tensor.to(parameter.device) if is_moved else tensor  # type: ignore[no-any-return]
 
 
 def state_for_model(model: nn.Module, state: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ __all__ = ['hooks_held_back', 'has_hooks', 'Spare', 'Watcher', 'GradientSums']
 # %% ../../nbs/model/08_sums.ipynb #4a4c575d
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -162,8 +163,11 @@ class GradientSums:
         self._watcher.begin()
 
     def scale(self, factor: Count) -> None:
-        if (isinstance(factor, Tensor) or factor != 1) and (found := [each for each in self.sums if each is not None]):
-            multiply_all(list(map(local_part, found)) if any(map(is_sharded, found[:1])) else found, factor)
+        "Multiply the sums by `factor`."
+        found = [each for each in self.sums if each is not None] if isinstance(factor, Tensor) or factor != 1 else []
+        found = list(map(local_part, found)) if any(map(is_sharded, found[:1])) else found
+        for device, own in groupby(found, attrgetter("device")):  # a model may lie on several GPUs
+            multiply_all(list(own), factor.to(device) if isinstance(factor, Tensor) else factor)
         self._watcher.scaled(factor)
 
     def take(self) -> dict[Tensor, Tensor | None]:

@@ -54,20 +54,20 @@ class Stepper:
             stack.enter_context(overridden(self.learn, **{BACKWARD: self.go_backward, STEP: self.take_step}))
             events, engine = self.engine.events, self.engine
             stack.enter_context(swapped(events, call=partial(self._call, events.call)))
-            stack.enter_context(swapped(engine, work=partial(self._go_forward, engine.work)))
+            stack.enter_context(swapped(engine, around_passes=self._noting_reads))
             if (scaler := vars(self.learn).get("scaler")) is not None:
                 stack.enter_context(overridden(scaler, unscale_=partial(self._on_norms, scaler.unscale_)))
             stack.callback(self._reset)
             yield Listener(before_update=self._reset, after_update=self._reset)
 
-    def _go_forward(self, work: Callable[..., None], *args: Any) -> None:
-        "Run the engine's `work` on a batch. In training, note when the forward pass first reads each weight."
-        if not self.learn.training:
-            return work(*args)
-        self._first_reads.clear()
-        with self._watch:
-            self._watch.enter_context(WeightWatch(self._parameters(), self._note_read))
-            work(*args)
+    @contextmanager
+    def _noting_reads(self) -> Iterator[None]:
+        "Wrap the passes of a batch. In training, note when the forward pass first reads each weight."
+        with self._watch if self.learn.training else nullcontext():
+            if self.learn.training:
+                self._first_reads.clear()
+                self._watch.enter_context(WeightWatch(self._parameters(), self._note_read))
+            yield
 
     def _note_read(self, weight: Tensor) -> None:
         if not IN_TRIAL.get():

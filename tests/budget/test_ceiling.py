@@ -19,7 +19,10 @@ from test_budget import Causal, augmented, figures, heavy, peak_of, per_token, s
 from torch import nn
 
 from fastai_accum import ChunkOutputLayer, Resumable, StepInBackward
+from fastai_accum.measure.meter import _StorageCounter
+from fastai_accum.model.watching import WeightWatch
 from fastai_accum.utils.sizes import read_bytes
+from fastai_accum.utils.torch_private import dispatch_modes
 
 
 @pytest.mark.long(one_in=11)
@@ -176,3 +179,13 @@ def test_logits_are_not_kept_for_a_late_callback_where_that_would_break_the_budg
     least, late = figures(learn)[0], Callback(after_batch=lambda own: own.training and reads and own.pred.sum())
     with pytest.raises(ValueError, match=r"were not kept.*after_loss") if reads else nullcontext():
         assert peak_of(learn, lambda: learn.to_budget(least).fit(2, cbs=late)) <= least
+
+
+def test_the_meter_and_the_watch_of_a_step_in_the_backward_pass_end_in_the_right_order():
+    "Otherwise each would take the other off torch's stack, which crashes torch 2.10."
+    ids, seen = torch.randint(50, (16, 24)), []
+    learn = tagger(Causal().double(), (ids, ids), 8, [StepInBackward()])
+    learn.to_budget(2 * figures(learn)[0])
+    note = Callback(after_loss=lambda _: seen.append([type(mode) for mode in dispatch_modes()]))
+    learn.fit(1, cbs=note)
+    assert [_StorageCounter, WeightWatch] in seen and [WeightWatch, _StorageCounter] not in seen

@@ -27,6 +27,7 @@ from fastai_accum import (
     GradientNoiseScale,
     MicroBatch,
     Resumable,
+    StepInBackward,
     hf_learner,
 )
 from fastai_accum.device_check.report import check_device
@@ -201,6 +202,7 @@ def spread(model):
         lambda learn: learn.add_cbs([MicroBatch(1, whole_loss=True), GradientNoiseScale(), Resumable("run", 1)]),
         lambda learn: learn.add_cb(MicroBatch(2, pad_idx=0)).to_fp16(init_scale=256.0),
         lambda learn: learn.add_cb(MicroBatch(2)).to_budget(),
+        lambda learn: learn.add_cbs([MicroBatch(2), StepInBackward()]).to_fp16(init_scale=256.0),
     ],
 )
 def test_a_model_with_a_device_map_stays_where_it_is(prepare):
@@ -215,8 +217,20 @@ def test_a_model_with_a_device_map_stays_where_it_is(prepare):
     ours.save("first")
     ours.load("first").fit(1)
     assert [each.device for each in ours.model.parameters()] == places and len(set(places)) == 2
+    assert not hasattr(ours, "micro_batch") or "raises" not in repr(ours.check_accumulation())
     tolerance = 1e-2 if hasattr(ours, "mixed_precision") else 1e-4
     assert error(ours, on_cpu(lambda: keyword_models.reference(model, batches)), model) < tolerance
+
+
+@pytest.mark.parametrize("precision", [torch.float16, torch.float32])
+def test_uneven_batches_accumulate_on_two_devices(precision):
+    model, items = keyword_models.task("causal", 16)
+    small, large = ([keyword_models.collate(items[at : at + n]) for at in range(0, 16, n)] for n in (1, 8))
+    options = {"opt_func": keyword_models.OPTIMIZERS["sgd"], "lr": 0.05, "cbs": AccumulateGradients(8)}
+    ours = quiet(hf_learner(spread(copy.deepcopy(model).to(precision)), small, **options))
+    ours.fit(2)
+    reference = on_cpu(lambda: keyword_models.reference(model, large))
+    assert error(ours, reference, model) < (0.1 if precision == torch.float16 else 1e-4)
 
 
 def test_a_device_map_that_offloads_is_refused():
