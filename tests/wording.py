@@ -29,7 +29,7 @@ WARNINGS = {
     "samples meet": "Samples affect each other inside",
     "second backward pass": "backward pass of its own.*MicroBatch",
     "not finite": "weights hold NaN.*last good one is kept",
-    "unwritten checkpoint": "could not be written.*earlier checkpoints are kept",
+    "unwritten checkpoint": "could not be written.*earlier saves are kept",
     "warm-up skipped": "warm-up is skipped",
     "window rounded": "rounded up to {}",
 }

@@ -315,7 +315,7 @@ class Folder:
                 _delete(apart)
             self.warnings.once(
                 f"write of {file}",
-                f"{file} could not be written ({error}). Training goes on, and earlier checkpoints are kept. Check "
+                f"{file} could not be written ({error}). Training goes on, and earlier saves are kept. Check "
                 "that the disk has room and that the folder is writable.",
             )
             return False
