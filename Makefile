@@ -73,7 +73,8 @@ uncapped: EDIT = s/,<[^ ]*//g
 kaggle: INTERPRETER = 3.12
 kaggle: PINS = 'torch==2.10.*' fastai==2.8.7 'fastcore<2'
 colab: INTERPRETER = 3.13
-colab: PINS = 'torch==2.11.*' fastai==2.8.8
+# Parts of fastai 2.8.8 itself fail with later releases of fastcore and fasttransform.
+colab: PINS = 'torch==2.11.*' fastai==2.8.8 'fastcore<2.2' fasttransform==0.0.2
 oldest kaggle colab newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(INTERPRETER) $(VENV)/$@

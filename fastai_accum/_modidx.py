@@ -390,6 +390,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_accum/budget/failed_fit.py'),
                                                 'fastai_accum.budget.failed_fit._latest_errors': ( 'budget/failed_fit.html#_latest_errors',
                                                                                                    'fastai_accum/budget/failed_fit.py'),
+                                                'fastai_accum.budget.failed_fit._release_frames': ( 'budget/failed_fit.html#_release_frames',
+                                                                                                    'fastai_accum/budget/failed_fit.py'),
                                                 'fastai_accum.budget.failed_fit.release_failed_fit': ( 'budget/failed_fit.html#release_failed_fit',
                                                                                                        'fastai_accum/budget/failed_fit.py')},
             'fastai_accum.budget.forecast': { 'fastai_accum.budget.forecast.Forecast': ( 'budget/forecast.html#forecast',

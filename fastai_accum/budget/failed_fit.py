@@ -26,6 +26,13 @@ def _latest_errors() -> Iterator[BaseException]:
             yield error
             error = error.__context__
 
+# %% ../../nbs/budget/07_failed_fit.ipynb #f8c5fc1e
+def _release_frames(error: BaseException) -> None:
+    "Free the variables of the calls that `error` has ended, whoever else still holds its traceback."
+    traceback.clear_frames(error.__traceback__)
+    if error.__traceback__ is not None:
+        error.__traceback__.tb_next = None  # a frame that has been cleared still holds its function's closure
+
 # %% ../../nbs/budget/07_failed_fit.ipynb #e3dec806
 def _drop_unfinished_batch(learn: Learner) -> None:
     "Drop the batch at which a fit of `learn` has stopped, with its graph and its part of a gradient."
@@ -44,7 +51,7 @@ def release_failed_fit(learn: Learner) -> None:
     errors, learners = list(_latest_errors()), [learn]
     if has_run_out := any(map(is_out_of_memory, errors)):
         for error in errors:
-            traceback.clear_frames(error.__traceback__)
+            _release_frames(error)
         # The user may have made a new learner, while the one that has failed still has its name.
         learners = [each for each in gc.get_objects() if issubclass(type(each), Learner)]
     for each in filter(has_unfinished_batch, learners):
