@@ -68,13 +68,14 @@ mps: $(INSTALLED)
 # environment of its own. uv takes each Python from the PATH, or else downloads it.
 bounds: oldest kaggle colab newest
 INTERPRETER = $(VENV)/bin/python
+# Parts of fastai 2.8.7 and 2.8.8 fail by themselves with later releases of fastcore, fasttransform and plum.
+oldest: PINS = 'fastcore<2' 'plum-dispatch<2.10'
 oldest: EDIT = s/>=/==/g
 uncapped: EDIT = s/,<[^ ]*//g
 kaggle: INTERPRETER = 3.12
-kaggle: PINS = 'torch==2.10.*' fastai==2.8.7 'fastcore<2'
+kaggle: PINS = 'torch==2.10.*' fastai==2.8.7 'fastcore<2' 'plum-dispatch<2.10'
 colab: INTERPRETER = 3.13
-# Parts of fastai 2.8.8 itself fail with later releases of fastcore and fasttransform.
-colab: PINS = 'torch==2.11.*' fastai==2.8.8 'fastcore<2.2' fasttransform==0.0.2
+colab: PINS = 'torch==2.11.*' fastai==2.8.8 'fastcore<2.2' fasttransform==0.0.2 'plum-dispatch<2.10'
 oldest kaggle colab newest uncapped: $(INSTALLED)
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --clear --python $(INTERPRETER) $(VENV)/$@

@@ -2469,6 +2469,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_accum/measure/meter.py'),
                                             'fastai_accum.measure.meter._foreseen': ( 'measure/meter.html#_foreseen',
                                                                                       'fastai_accum/measure/meter.py'),
+                                            'fastai_accum.measure.meter._lstm_scratch': ( 'measure/meter.html#_lstm_scratch',
+                                                                                          'fastai_accum/measure/meter.py'),
                                             'fastai_accum.measure.meter._new_tensors': ( 'measure/meter.html#_new_tensors',
                                                                                          'fastai_accum/measure/meter.py'),
                                             'fastai_accum.measure.meter._on_meta': ( 'measure/meter.html#_on_meta',

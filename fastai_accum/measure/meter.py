@@ -128,6 +128,19 @@ def _attention_scratch(args: Sequence[Any], is_layer: bool) -> int:
     scores, hidden = heads * x.shape[1] * (2 if masks else 1), len(args[14]) if is_layer else 0
     return int(per_feature * max(scores + 5 * x.shape[-1], hidden + 2 * x.shape[-1]))
 
+# %% ../../nbs/measure/01_meter.ipynb #021ce00b
+def _lstm_scratch(args: Sequence[Any], results: list[Tensor], is_backward: bool) -> int:
+    "Return the scratch space of oneDNN's kernel for one layer of an LSTM, which grows with the weights and the output."
+    weights, output = args[1].nbytes + args[2].nbytes, args[7] if is_backward else results[0]
+    trains = is_backward or torch.is_grad_enabled()
+    own = sum(each.nbytes for each in operands([*args, *results])) // 4 + 2**15  # its parts are aligned to pages
+    own += weights * (2 if trains else 1)
+    if not is_backward:  # the gates are a result only with a graph, and never on meta
+        own += output.nbytes * (15 * output.is_meta if trains else 4)
+    if torch.__version__ < "2.11":  # its oneDNN keeps a second copy of the gates
+        own += weights + output.nbytes * (16 if trains else 5)
+    return own
+
 # %% ../../nbs/measure/01_meter.ipynb #21a79695
 _aten = torch.ops.aten
 _TAKE_ANY_STRIDES = names(
@@ -158,10 +171,7 @@ def _scratch_bytes(operation: Any, args: Sequence[Any], results: list[Tensor], d
     elif operation is _aten.native_batch_norm_backward.default:
         own = args[0].nbytes
     elif operation in (_aten.mkldnn_rnn_layer.default, _aten.mkldnn_rnn_layer_backward.default):
-        own = sum(each.nbytes for each in operands([*args, *results])) // 4 + 2**15  # its parts are aligned to pages
-        own += (args[1].nbytes + args[2].nbytes) * (2 if torch.is_grad_enabled() or len(results) > 4 else 1)
-        if operation is _aten.mkldnn_rnn_layer.default:  # the gates are a result only with a graph, and never on meta
-            own += results[0].nbytes * (15 * results[0].is_meta if torch.is_grad_enabled() else 4)
+        own = _lstm_scratch(args, results, is_backward=operation is _aten.mkldnn_rnn_layer_backward.default)
     elif operation in (_aten._transformer_encoder_layer_fwd.default, _aten._native_multi_head_attention.default):
         own = _attention_scratch(args, is_layer=operation is _aten._transformer_encoder_layer_fwd.default)
     return own + _copied_bytes(operation, args)

@@ -38,8 +38,12 @@ def pretrained():
     return model
 
 
+def by_layers(model):
+    return list(map(params, model))
+
+
 def fine_tuner(model, data, bs, cbs):
-    return learner(model, data, bs, F.cross_entropy, cbs, splitter=lambda model: list(map(params, model)))
+    return learner(model, data, bs, F.cross_entropy, cbs, splitter=by_layers)
 
 
 def frozen_by_hand(model, data):
@@ -73,7 +77,6 @@ def test_new_layers_stay_new_in_another_process(way):
     )
     first.fit(1)
     if way == "pickled":
-        first.splitter = params
         second = pickle.loads(pickle.dumps(first))
         second.fit(1)
     else:

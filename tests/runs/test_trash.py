@@ -13,7 +13,6 @@ import torch
 from fastai.basics import DataLoader
 from resuming import assert_same, noisy_mlp, on, run
 from support import classes
-from torch.utils.serialization import config
 from wording import warns
 
 from fastai_accum import Resumable
@@ -78,6 +77,7 @@ def holds_only_empty(trash, *starts):
 def test_only_empty_files_reach_the_trash(maps, plain, trash, tmp_path):
     train(tmp_path, stop=4)
     (tmp_path / "models/run/fit1-update000003.draft").write_text("half a save")
+    config = pytest.importorskip("torch.utils.serialization.config")
     with config.patch("load.mmap", maps):  # the default of every `torch.load`
         assert_same(train(tmp_path)[0], plain)
     assert holds_only_empty(trash, "fit1-update000002.pt", "fit1-update000003.draft", "fit1-record", "next0")
