@@ -131,7 +131,7 @@ class Profile:
             return self._before[self._span(segment)[0]] - freed[0] + self.size(segment) <= target
 
         def close(segment: Segment) -> None:
-            if segment and (gain := self.size(segment) - self.input_bytes(segment)) > 0:
+            if segment and (gain := self.size(segment) - self.input_bytes(segment) * (not self._offloads)) > 0:
                 segments.append(segment)
                 freed[0] += gain
 

@@ -177,3 +177,16 @@ def test_a_run_that_grows_within_its_budget_is_exact():
     assert profiled_peak(lambda: ours.to_budget("12MB").fit(1, 1e-3)) < 12e6 < profiled_peak(lambda: plain.fit(1, 1e-3))
     assert "once grown" in ours.within_budget.plan.rows
     torch.testing.assert_close(weights(ours.model), weights(plain.model), rtol=0, atol=1e-10)
+
+
+def test_a_plan_that_only_the_grown_model_needs_is_used_from_the_start_if_a_fit_cannot_add_it():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Sequential(Residual(5, 2000)), nn.Linear(5, 3)).double()
+        return learner(model, classes(8), 2, F.cross_entropy, [GrowNetwork(lambda model: deepen(model[0], 12), 2)])
+
+    ours, plain = build(), build()
+    assert "StepInBackward" in ours.to_budget("6.2MB").within_budget.plan.code
+    for learn in ours, plain:
+        learn.fit(2, 1e-3)
+    torch.testing.assert_close(weights(ours.model), weights(plain.model), rtol=0, atol=1e-10)

@@ -5,6 +5,7 @@
 
 import copy
 import gc
+import re
 from functools import partial
 
 import keyword_models
@@ -31,6 +32,7 @@ from fastai_accum import (
     hf_learner,
 )
 from fastai_accum.device_check.report import check_device
+from fastai_accum.utils.sizes import read_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -124,11 +126,11 @@ def test_lora_in_float16(prepare):
     assert 1e-5 < error(ours, on_cpu(lambda: keyword_models.reference(model, batches)), model) < 1e-2
 
 
-def regression(model, bs, cbs=(), **options):
+def regression(model, bs, cbs=(), samples=32, length=64):
     torch.manual_seed(1)
-    dl = DataLoader(list(zip(randn(32, 64, 5).float(), randn(32, 64, 3).float(), strict=True)), bs=bs)
+    dl = DataLoader(list(zip(*(randn(samples, length, n).float() for n in (5, 3)), strict=True)), bs=bs)
     dls = DataLoaders(dl, dl, device=stand_in.DEVICE)
-    return quiet(Learner(dls, copy.deepcopy(model), F.mse_loss, SGD, 0.05, cbs=list(cbs), **options))
+    return quiet(Learner(dls, copy.deepcopy(model), F.mse_loss, SGD, 0.05, cbs=list(cbs)))
 
 
 def wide():
@@ -183,6 +185,25 @@ def test_running_out_of_memory_in_the_backward_pass(prepare, is_half, gpu):
     gc.collect()
     prepare(ours).fit(2)
     assert error(ours, reference, model) < (1e-2 if is_half else 1e-5)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + self[0](x)
+
+
+@pytest.mark.long
+def test_the_smallest_budget_for_a_deep_model_keeps_its_inputs_in_main_memory(gpu):
+    blocks = [nn.Sequential(nn.Linear(16, 32), nn.Softmax(1), nn.Linear(32, 16)) for _ in range(24)]
+    model = nn.Sequential(nn.Linear(5, 16), *map(Residual, blocks), nn.Linear(16, 3))
+    ours, reference = (regression(model, 2, samples=4, length=4096) for _ in range(2))
+    with pytest.raises(ValueError, match="No plan fits") as refusal:
+        ours.to_budget(1000)
+    budget = read_bytes(re.search(r"would is (\S+ \w+),", str(refusal.value))[1], stand_in.DEVICE)
+    del refusal  # its traceback holds a batch
+    assert peak_of(lambda: ours.to_budget(budget).fit(2), gpu) <= budget
+    reference.fit(2)
+    assert "offload=True" in ours.within_budget.plan.code and error(ours, reference, model) < 1e-4
 
 
 def spread(model):
