@@ -209,8 +209,11 @@ def _read_apart(notes: Any, folder: Path, mesh: Any) -> Any:
         index = _IndexOnly(file).load()
     reader.read_metadata = lambda **_: index
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # each process reads alone, on purpose
-        dcp.load(tensors, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        warnings.filterwarnings(
+            "ignore", "torch.distributed is|.*is deprecated"
+        )  # each process reads alone, on purpose
+        load = dcp.load if torch.__version__ >= "2.7" else dcp.load_state_dict  # type: ignore[attr-defined]
+        load(tensors, storage_reader=reader, no_dist=True)
     return shared
 
 # %% ../../nbs/runs/07_folder.ipynb #20692ce2

@@ -346,12 +346,16 @@ def as_edges(tensors: Tensor | Sequence[Any]) -> list[Any]:
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     return [torch.autograd.graph.get_gradient_edge(each) if isinstance(each, Tensor) else each for each in listed]
 
+# %% ../../nbs/utils/01_torch_private.ipynb #d43f88da
+_TELLS_HOOKS = torch.__version__ >= "2.8"
+
 # %% ../../nbs/utils/01_torch_private.ipynb #f3962133
 def saving_hooks() -> Any:
-    """Return the pair of hooks through which autograd now saves tensors, or None. An activation checkpoint sets a pair
-    of its own.
+    """Return the pair of hooks that autograd now saves tensors through, or None. An activation checkpoint sets its own.
+
+    Before 2.8, torch does not tell, and this always returns None.
     """
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) if _TELLS_HOOKS else None
 
 # %% ../../nbs/utils/01_torch_private.ipynb #1a22d5a6
 def saved(node: Any, name: str) -> Any:

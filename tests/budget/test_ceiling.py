@@ -32,6 +32,7 @@ def test_a_random_learner_is_neither_over_nor_wrong(seed):
     assert outcome.share <= 1 and not outcome.is_wrong
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it reads each tensor of a file just to tell its shape")
 def test_lr_find_after_a_fit_holds_no_second_copy_and_puts_everything_back():
     ours, reference = heavy(), heavy()
     start = copy.deepcopy(ours.model)

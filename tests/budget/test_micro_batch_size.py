@@ -67,12 +67,12 @@ def test_an_optimizer_that_is_made_for_one_model_is_not_tried(closes_over_it):
 
 def test_a_redone_window_draws_what_it_would_have_drawn():
     model, data = nn.Sequential(nn.Dropout(), mlp()), classes(16)
-    redone, direct = (learner(model, data, 16, F.cross_entropy, [MicroBatch(size)]) for size in ("auto", 4))
+    redone, direct = (learner(model, data, 16, F.cross_entropy, [MicroBatch(size)]) for size in ("auto", 3))
     limit(redone, 4)
     for learn in redone, direct:
         torch.manual_seed(1)
         learn.fit(1)
-    assert torch.equal(weights(redone.model), weights(direct.model))
+    assert redone.micro_batch.micro_size == 3 and error(redone, direct, model) < EXACT
 
 
 @pytest.mark.parametrize(

@@ -277,6 +277,7 @@ def test_bad_arguments(options, cause):
         CheckpointActivations(**options)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it does not tell whether a graph may break")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_compiled_model_keeps_its_logits_in_chunks_and_its_blocks_compiled(fullgraph):
     torch.compiler.reset()

@@ -92,7 +92,7 @@ def test_telling_what_a_call_is_under():
 
     seen = []
     outside(torch.ones(()))
-    assert seen == [(False, False), (True, False), (False, True), (True, False)]
+    assert seen == [(False, False), (True, False), (False, torch.__version__ >= "2.8"), (True, False)]
 
 
 def test_a_nodes_function_and_a_modules_backward_hook():
