@@ -139,7 +139,7 @@ def _lstm_scratch(args: Sequence[Any], results: list[Tensor], is_backward: bool)
         own += output.nbytes * (15 * output.is_meta if trains else 4)
     if torch.__version__ < "2.11":  # its oneDNN keeps a second copy of the gates
         own += weights + output.nbytes * (16 if trains else 5)
-    return own
+    return int(own)
 
 # %% ../../nbs/measure/01_meter.ipynb #21a79695
 _aten = torch.ops.aten
