@@ -12,6 +12,8 @@ import traceback
 from collections.abc import Iterator
 
 from fastai.callback.hook import Hook
+from fastai.callback.mixup import MixHandler
+from fastai.callback.rnn import RNNCallback
 from fastai.learner import Learner
 
 from ..utils.devices import device_of, leave_autocast
@@ -44,6 +46,11 @@ def _drop_unfinished_batch(learn: Learner) -> None:
         for hook in vars(module).values():
             if isinstance(hook, Hook):  # a U-Net keeps its activations in these
                 hook.stored = None
+    for callback in learn.cbs:
+        if isinstance(callback, RNNCallback):
+            callback.raw_out = callback.out = None
+    if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):  # it swaps the loss for an epoch
+        learn.loss_func = mixer.old_lf
 
 # %% ../../nbs/budget/07_failed_fit.ipynb #d9729738
 def release_failed_fit(learn: Learner) -> None:

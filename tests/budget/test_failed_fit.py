@@ -2,13 +2,17 @@
 
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Callback
+from fastai.basics import Callback, CrossEntropyLossFlat
 from fastai.callback.hook import hook_output
+from fastai.callback.mixup import MixUp
+from fastai.callback.rnn import rnn_cbs
+from fastai.text.models import AWD_LSTM, awd_lstm_lm_config, get_language_model
 from jupyter_client.manager import KernelManager
 from support import EXACT, classes, error, learner, mlp
 
@@ -34,6 +38,27 @@ def test_the_part_of_a_gradient_that_a_failed_fit_has_left_is_dropped(is_handled
     for learn in ours, reference:
         learn.fit(1)
     assert error(ours, reference, model) < EXACT
+
+
+def test_mixup_gets_the_loss_back_and_a_language_model_lets_go_of_its_outputs():
+    model, (x, y) = mlp().float(), classes(16)
+    ours, reference = (learner(model, (x.float(), y), 8, CrossEntropyLossFlat()) for _ in range(2))
+    with pytest.raises(torch.OutOfMemoryError):
+        ours.fit(1, cbs=[MixUp(), Callback(after_backward=run_out)])
+    ours.to_budget()
+    for learn in ours, reference:
+        torch.manual_seed(1)
+        learn.fit(1, cbs=MixUp())
+    assert error(ours, reference, model) < 1e-5
+
+    ids, sizes = torch.randint(2, 30, (8, 6)), {"emb_sz": 8, "n_hid": 8, "n_layers": 1}
+    text = learner(model, (ids, ids), 4, CrossEntropyLossFlat(), rnn_cbs(2.0, 1.0))
+    text.model = get_language_model(AWD_LSTM, 30, awd_lstm_lm_config | sizes)
+    with pytest.raises(torch.OutOfMemoryError):
+        text.fit(1, cbs=Callback(after_loss=run_out))
+    output = weakref.ref(text.rnn.out)
+    text.to_budget()
+    assert output() is None
 
 
 FIRST_CELL = """
