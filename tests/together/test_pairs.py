@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import sys
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -109,6 +110,7 @@ def service(module, name, **attributes):
         for mock in added:
             del sys.modules[mock]
     cls, imported._format_config = getattr(imported, name), print  # which fails on a plain function as the loss
+    imported.ignore_exceptions = lambda: suppress(Exception)  # which the newest fastcore has dropped
     if module == "comet":  # its __init__ raises a NameError
         callback = cls.__new__(cls)
         vars(callback).update(attributes)
