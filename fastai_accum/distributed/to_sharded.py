@@ -88,9 +88,11 @@ def _join_processes(device: torch.device) -> None:
     "Start the default process group, unless there is one. A script that no launcher has started is a group of one."
     if device.type != "cpu":
         torch.accelerator.set_device_index(device.index or 0)
-    if not dist.is_initialized() and "RANK" in os.environ:
+    if dist.is_initialized():
+        return
+    if "RANK" in os.environ:
         dist.init_process_group(_backends(device))
-    elif not dist.is_initialized():
+    else:
         store = cast(Any, dist).FileStore(os.path.join(tempfile.gettempdir(), f"fastai_accum-{uuid4()}"), 1)
         dist.init_process_group(_backends(device), store=store, rank=0, world_size=1)
 

@@ -63,10 +63,12 @@ class Stepper:
     @contextmanager
     def _noting_reads(self) -> Iterator[None]:
         "Wrap the passes of a batch. In training, note when the forward pass first reads each weight."
-        with self._watch if self.learn.training else nullcontext():
-            if self.learn.training:
-                self._first_reads.clear()
-                self._watch.enter_context(WeightWatch(self._parameters(), self._note_read))
+        if not self.learn.training:
+            yield
+            return
+        self._first_reads.clear()
+        with self._watch:
+            self._watch.enter_context(WeightWatch(self._parameters(), self._note_read))
             yield
 
     def _note_read(self, weight: Tensor) -> None:

@@ -161,12 +161,12 @@ def reset_fsdp(model: Any) -> None:
     "Have FSDP forget a pass that an error has cut short. torch 2.10 and 2.11 have no method for that."
     if hasattr(model, "reset_iter_state"):
         return cast(None, model.reset_iter_state())
-    root = fsdp_state(model)
+    root, groups = fsdp_state(model), _fsdp_groups(model)
     idle = type(root._training_state).IDLE
     root._device_handle.synchronize()
-    for each in [*root._state_ctx.all_states, *_fsdp_groups(model)]:
+    for each in [*root._state_ctx.all_states, *groups]:
         each._training_state = idle
-    for group in _fsdp_groups(model):
+    for group in groups:
         group.finalize_backward()
         group.reshard()
     root._state_ctx.iter_forward_root, root._state_ctx.post_backward_final_callback_queued = None, False

@@ -67,12 +67,14 @@ def test_an_optimizer_that_is_made_for_one_model_is_not_tried(closes_over_it):
 
 def test_a_redone_window_draws_what_it_would_have_drawn():
     model, data = nn.Sequential(nn.Dropout(), mlp()), classes(16)
-    redone, direct = (learner(model, data, 16, F.cross_entropy, [MicroBatch(size)]) for size in ("auto", 3))
+    redone, direct, alike = (learner(model, data, 16, F.cross_entropy, [MicroBatch(size)]) for size in ("auto", 4, 3))
     limit(redone, 4)
-    for learn in redone, direct:
+    for learn in redone, direct, alike:
         torch.manual_seed(1)
         learn.fit(1)
-    assert redone.micro_batch.micro_size == 3 and error(redone, direct, model) < EXACT
+    assert redone.micro_batch.micro_size == 3 and error(redone, alike, model) < EXACT
+    if torch.__version__ >= "2.10":  # in 2.6, the masks depend on where a batch is cut
+        assert torch.equal(weights(redone.model), weights(direct.model))
 
 
 @pytest.mark.parametrize(
